@@ -1,0 +1,1 @@
+"""Bytes in, facts out. Nothing here touches a socket, a file or a clock."""

@@ -1,0 +1,160 @@
+"""What the readers of both dialects share: the facts they yield, and framing with limits."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import msgspec
+
+from meter.wire.sse import Framer
+from meter.wire.usage import MAX_COUNT, MAX_USAGE_BYTES, Usage, estimate_tokens, storable
+
+MAX_JSON_BYTES = 64 * 2**20
+MAX_EVENTS = 2_000_000
+
+UNREADABLE = (ValueError, RecursionError)
+"""What decoding bytes that are not the expected JSON can raise."""
+
+_STATUS_ERRORS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+def error_type_for(status: int) -> str:
+    return _STATUS_ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
+
+
+class Unreadable(ValueError):
+    """The reply is past a limit, or is not what it claims to be."""
+
+
+class Reader(ABC):
+    """Takes a reply's plain bytes, cut anywhere, and holds the facts read so far.
+
+    `feed` and `finish` raise one of `UNREADABLE` when nothing more can be learnt from the reply.
+    """
+
+    # Defaults live on the class, so that a reader costs nothing to set up.
+    message_id: str | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    error_type: str | None = None
+    container_id: str | None = None
+    reported: dict[str, Any] | None = None
+    started = False
+    ended = False
+    has_content = False
+    has_text = False
+    news = False
+    """Set when a fact has changed; whoever notes the facts clears it."""
+    bad_events = 0
+    unnamed_error = "api_error"
+
+    _counts_are_final = False
+    _output_counted = 0
+    _content_bytes = 0
+    _tool_calls = 0
+    _events = 0
+
+    def __init__(self, stream: bool) -> None:
+        self._framer = Framer() if stream else None
+        self._body = bytearray()
+
+    def feed(self, chunk: bytes) -> None:
+        if self._framer:
+            self._read_events(self._framer.feed(chunk))
+        elif len(self._body) + len(chunk) <= MAX_JSON_BYTES:
+            self._body += chunk
+        else:
+            raise Unreadable("the reply is too large to read")
+
+    def finish(self) -> None:
+        if self._framer:
+            self._read_events(self._framer.finish())
+        else:
+            self._read_whole(self._body)
+            self.ended = True
+
+    def usage(self) -> Usage | None:
+        """None until the reply has said enough to count it."""
+        if self.reported is None:
+            return None
+        return Usage(self.reported, estimated_output=self._estimated_output())
+
+    @abstractmethod
+    def _read_event(self, name: bytes, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _read_whole(self, body: bytearray) -> None: ...
+
+    def _read_events(self, events: list[tuple[bytes, bytes]]) -> None:
+        for name, data in events:
+            if self.ended:
+                return
+            self._events += 1
+            if self._events > MAX_EVENTS:
+                raise Unreadable("the stream has too many events")
+            try:
+                self._read_event(name, data)
+            except UNREADABLE:
+                self.bad_events += 1
+
+    def _read_content(self, size: int, is_text: bool) -> None:
+        self._content_bytes += size
+        self._counts_are_final = False
+        if not self.has_text and (is_text or not self.has_content):
+            self.has_content, self.has_text, self.news = True, is_text, True
+
+    def _read_error(self, error: object) -> None:
+        """Relays put the upstream's error type under `type`, or only its status under `code`."""
+        fields = error if isinstance(error, dict) else {}
+        code = fields.get("code")
+        if isinstance(code, str) and len(code) == 3 and code.isdecimal():
+            code = int(code)
+        named = storable(fields.get("type"))
+        if isinstance(code, int) and 400 <= code < 600 and (code == 529 or not named):
+            named = error_type_for(code)
+        self.error_type = named or self.unnamed_error
+        self.news = True
+
+    def _merge_usage(self, raw: msgspec.Raw) -> dict[str, Any]:
+        """Counts are running totals: each replaces the one held, unless it is null."""
+        if len(raw) > MAX_USAGE_BYTES:
+            raise Unreadable("the usage object is too large")
+        fields = msgspec.json.decode(raw, type=dict[str, Any] | None) if raw else None
+        if not fields:
+            return {}
+        if bytes(raw).count(b"[") + bytes(raw).count(b"{") > 32 and _depth(fields) > 16:
+            raise Unreadable("the usage object is nested too deeply")
+        if self.reported is not None:
+            fields = {name: value for name, value in fields.items() if value is not None}
+            merged = self.reported | fields
+            if len(merged) > len(self.reported) and len(msgspec.json.encode(merged)) > MAX_USAGE_BYTES:
+                raise Unreadable("the usage object is too large")
+            self.reported = merged
+        else:
+            self.reported = fields
+        self.news = True
+        return fields
+
+    def _count_output(self, count: object) -> None:
+        """Take a running total of output, which covers all content so far."""
+        if isinstance(count, int) and 0 <= count <= MAX_COUNT:
+            self._output_counted, self._content_bytes, self._tool_calls = count, 0, 0
+
+    def _estimated_output(self) -> int | None:
+        if self._counts_are_final:
+            return None
+        return self._output_counted + estimate_tokens(self.model, self._content_bytes, self._tool_calls)
+
+
+def _depth(value: object) -> int:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if children is None else 1 + max(map(_depth, children), default=0)
