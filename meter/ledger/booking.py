@@ -1,0 +1,99 @@
+"""Putting closed calls on the books: rows, rollups and what follows from them, in one transaction."""
+
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from meter.ledger import bulk, rollups
+from meter.ledger.call import Call
+from meter.ledger.database import Ledger
+from meter.ledger.rows import row_of, tags_of, to_json
+from meter.ledger.schema import batches, calls, charged_results, containers, holds, keys
+from meter.ledger.times import DAY
+from meter.pricing.table import PriceTable
+
+BATCH_LIFETIME = 30 * DAY
+"""A batch ends within a day, and its results can be had for 29."""
+
+
+def book(ledger: Ledger, prices: PriceTable, closed: list[Call]) -> list[Call]:
+    """Returns the calls that were new. Booking a call again changes nothing."""
+    by_id = {call.id: call for call in reversed(closed)}
+    pending = _charge_to_batch_owners(ledger, list(reversed(by_id.values())))
+    # Priced and summed before the transaction, to keep it short.
+    rows = [row_of(call, prices) for call in pending]
+    sums = rollups.sum_rows(rows)
+    with ledger.writing() as connection:
+        results = [call.id for call in pending if call.batch_step == "result"]
+        booked = bulk.present(connection, calls.c.id, by_id) | bulk.present(connection, charged_results.c.id, results)
+        if booked:
+            pending = [call for call in pending if call.id not in booked]
+            rows = [row for row in rows if row.id not in booked]
+            sums = rollups.sum_rows(rows)
+        bulk.insert(connection, calls, sorted(rows))
+        bulk.insert(connection, charged_results, sorted((id,) for id in results if id not in booked))
+        _note_owners(connection, pending)
+        _note_batches(connection, pending)
+        if settled := [call.id for call in pending if call.held and call.batch_step != "created"]:
+            connection.execute(holds.delete().where(holds.c.call_id.in_(settled)))
+        # Last, because these are the rows that other writers wait for.
+        rollups.add(connection, sums)
+    return pending
+
+
+def _charge_to_batch_owners(ledger: Ledger, pending: list[Call]) -> list[Call]:
+    """A result belongs to the key, the customer and the moment of the call that made its batch."""
+    if not (batch_ids := {call.batch_id for call in pending if call.batch_step == "result"}):
+        return pending
+    with ledger.reading() as connection:
+        owners: dict[str | None, Call] = {
+            made.id: Call(made.call_id, made.created_at, "", made.key, None, made.customer, tags_of(made.tags))
+            for made in connection.execute(batches.select().where(batches.c.id.in_(batch_ids)))
+        }
+    owners |= {call.batch_id: call for call in pending if call.batch_step == "created"}
+    return [
+        replace(call, started_at=owner.started_at, key=owner.key, customer=owner.customer, tags=owner.tags)
+        if call.batch_step == "result" and (owner := owners.get(call.batch_id))
+        else call
+        for call in pending
+    ]
+
+
+def _note_owners(connection: sa.Connection, new: list[Call]) -> None:
+    accepted = {call.key: call for call in reversed(new) if call.key_hint and call.status == 200}
+    seen = [(key, None, None, call.key_hint, None, call.started_at, None) for key, call in accepted.items()]
+    bulk.insert(connection, keys, sorted(seen), "skip")
+    made = {call.container_id: call.key for call in reversed(new) if call.container_id}
+    bulk.insert(connection, containers, sorted(made.items()), "skip")
+
+
+def _note_batches(connection: sa.Connection, new: list[Call]) -> None:
+    steps = [call for call in new if call.batch_step in ("created", "fetched", "collected")]
+    for call in sorted(steps, key=lambda call: call.batch_id or ""):
+        owner = {
+            "call_id": call.id,
+            "key": call.key,
+            "customer": call.customer,
+            "tags": to_json(call.tags),
+            "created_at": call.started_at,
+        }
+        bulk.insert(connection, batches, [(call.batch_id, *owner.values(), None)], "skip")
+        this_batch = batches.c.id == call.batch_id
+        if call.batch_step == "created":
+            connection.execute(batches.update().where(this_batch).values(owner))
+            expiry = call.started_at + BATCH_LIFETIME
+            connection.execute(holds.update().where(holds.c.call_id == call.id).values(expires_at=expiry))
+        elif call.batch_step == "collected":
+            outstanding = batches.update().where(this_batch, batches.c.collected_at.is_(None))
+            connection.execute(outstanding.values(collected_at=call.started_at))
+        collected = sa.select(batches.c.call_id).where(this_batch, batches.c.collected_at.is_not(None))
+        connection.execute(holds.delete().where(holds.c.call_id.in_(collected)))
+
+
+def release_stale_holds(ledger: Ledger, moment: int) -> None:
+    """Holds that have expired, or that were committed only after their call was booked."""
+    booked = sa.exists().where(calls.c.id == holds.c.call_id, calls.c.batch_id.is_(None))
+    with ledger.reading() as connection:
+        stale = connection.scalars(sa.select(holds.c.call_id).where((holds.c.expires_at <= moment) | booked)).all()
+    if stale:
+        with ledger.writing() as connection:
+            connection.execute(holds.delete().where(holds.c.call_id.in_(stale[:10_000])))
