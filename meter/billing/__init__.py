@@ -1,0 +1,1 @@
+"""From traffic to an invoice: keys, customers, budgets, statements, exports and reconciliation."""

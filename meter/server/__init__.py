@@ -1,0 +1,1 @@
+"""`meter serve`: one supervisor over the taps, the bookkeeper and the admin port."""

@@ -1,0 +1,36 @@
+"""What a tap is told at start-up."""
+
+from dataclasses import dataclass, field
+
+from yarl import URL
+
+from meter.errors import BadInput
+
+
+@dataclass(frozen=True)
+class TapSettings:
+    upstream: URL
+    upstream_key: str | None = field(repr=False)
+    """When set, only issued keys are admitted."""
+    public_url: str | None
+    drain_on_disconnect: bool
+    relay_without_journal: bool
+    connect_timeout: float
+    idle_timeout: float
+    client_timeout: float
+    drain_timeout: float
+    drain_delay: float
+    collect_interval: float
+
+
+def parse_base_url(name: str, text: str) -> URL:
+    """The text is not quoted back, as it may hold a password."""
+    try:
+        url = URL(text.strip())
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host or " " in url.host:
+        raise BadInput(name, "must be a URL like https://api.anthropic.com")
+    if url.user or url.password or url.query_string or url.fragment:
+        raise BadInput(name, "takes a host, a port and a path prefix, but no login or query")
+    return url

@@ -1,0 +1,1 @@
+"""Prometheus metrics and OpenTelemetry spans, which follow the journal and never wait on SQL."""
