@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class KnownKey(msgspec.Struct, gc=False):
+    name: str
     customer: str | None
     secret_hash: str | None
     """Set for an issued key that is not revoked."""
@@ -71,7 +72,8 @@ class Directory:
                 return
             named = connection.execute(keys.select().where(keys.c.name.is_not(None)))
             known = {
-                key.fingerprint: KnownKey(key.customer, None if key.revoked_at else key.secret_hash) for key in named
+                key.fingerprint: KnownKey(key.name, key.customer, None if key.revoked_at else key.secret_hash)
+                for key in named
             }
             limited = connection.execute(sa.select(budgets.c.scope, budgets.c.subject)).all()
             by_key, by_customer = (
