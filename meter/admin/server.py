@@ -6,6 +6,9 @@ import threading
 
 from aiohttp import web
 
+from meter.admin import access
+from meter.admin.api import Api
+from meter.admin.queries import Queries
 from meter.ledger.books import Books
 from meter.telemetry.service import Telemetry
 from meter.telemetry.vitals import Vitals
@@ -16,6 +19,18 @@ def serve_admin(
 ) -> None:
     telemetry = Telemetry(books, vitals)
 
+    async def main() -> None:
+        runner = web.AppRunner(application(Queries(books), telemetry, vitals, token, tap_url), access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        await asyncio.to_thread(telemetry.run, stop)
+
+    asyncio.new_event_loop().run_until_complete(main())
+
+
+def application(
+    queries: Queries, telemetry: Telemetry, vitals: Vitals, token: str | None, tap_url: str
+) -> web.Application:
     async def healthz(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -27,12 +42,8 @@ def serve_admin(
         body, content_type = await asyncio.to_thread(telemetry.scrape)
         return web.Response(body=body, headers={"Content-Type": content_type})
 
-    async def main() -> None:
-        app = web.Application()
-        app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
-        runner = web.AppRunner(app, access_log=None)
-        await runner.setup()
-        await web.SockSite(runner, listener).start()
-        await asyncio.to_thread(telemetry.run, stop)
-
-    asyncio.new_event_loop().run_until_complete(main())
+    app = web.Application(middlewares=[access.guard(token)])
+    app.on_response_prepare.append(access.add_headers)
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+    app.add_subapp("/api", Api(queries).application())
+    return app
