@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, PrimaryKeyConstraint, Table, Text, text
 
-REVISION = "0001"
+REVISION = "0002"
 
 TOKEN_FIELDS = (
     "input_tokens",
