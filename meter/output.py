@@ -52,6 +52,16 @@ def tags_text(tags: Mapping[str, str]) -> str:
     return ",".join(f"{name}={value}" for name, value in tags.items())
 
 
+def short_count(count: int | None) -> str:
+    """At most six characters."""
+    if count is None:
+        return "?"
+    for size, unit in ((10**12, "T"), (10**9, "B"), (10**6, "M")):
+        if count >= size * 0.9995:
+            return f"{count / size:.{0 if count >= 100 * size else 1}f}{unit}"
+    return f"{count / 1000:.0f}k" if count >= 10**5 else f"{count:,}"
+
+
 def _cell(value: object) -> object:
     if type(value) is dict:
         value = tags_text(value)

@@ -1,12 +1,14 @@
 """Options that several commands share."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from meter.errors import MeterError
 from meter.ledger.bookkeeper import catch_up
 from meter.ledger.books import Books
 from meter.ledger.call import OUTCOMES
@@ -30,6 +32,12 @@ prices_option = setting(
     "prices_file",
     type=click.Path(dir_okay=False, path_type=Path),
     help="A TOML file of models or rates to lay over the built-in prices.",
+)
+upstream_option = setting(
+    "--upstream",
+    default="https://api.anthropic.com",
+    metavar="URL",
+    help="The API's address, which may have a path prefix.",
 )
 books_options = stacked(
     setting(
@@ -90,3 +98,10 @@ def with_selection(command: Command) -> Command:
 
 def warn(message: str) -> None:
     click.echo(f"Note: {message}", err=True)
+
+
+def secret(variable: str) -> str | None:
+    value = os.environ.get(variable, "").strip()
+    if not (value.isascii() and value.isprintable()):
+        raise MeterError(f"{variable} must be one line of printable ASCII")
+    return value or None

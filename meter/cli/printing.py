@@ -55,16 +55,6 @@ def plain(value: object) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else "\ufffd" for char in text)
 
 
-def short_count(count: int | None) -> str:
-    """At most six characters."""
-    if count is None:
-        return "?"
-    for size, unit in ((10**12, "T"), (10**9, "B"), (10**6, "M")):
-        if count >= size * 0.9995:
-            return f"{count / size:.{0 if count >= 100 * size else 1}f}{unit}"
-    return f"{count / 1000:.0f}k" if count >= 10**5 else f"{count:,}"
-
-
 def _narrow(widths: list[int], text_columns: int, room: int) -> None:
     for _ in range(sum(widths) + len(GAP) * (len(widths) - 1) - room):
         widest = max(range(text_columns), key=widths.__getitem__, default=None)

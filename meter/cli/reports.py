@@ -8,21 +8,15 @@ import click
 
 from meter import output
 from meter.cli.options import format_option, warn, with_books, with_selection
-from meter.cli.printing import plain, print_rows, print_table, short_count, write
+from meter.cli.printing import plain, print_rows, print_table, write
 from meter.ledger import listing
 from meter.ledger import report as totals
 from meter.ledger.books import Books
 from meter.ledger.schema import TOKEN_FIELDS
 from meter.ledger.selection import NONE, Selection
 from meter.ledger.times import to_datetime
+from meter.output import short_count
 from meter.pricing.money import readable, usd
-
-_CAVEATS = {
-    "estimated": "estimated (the final count never came)",
-    "unpriced": "unpriced, and not in the cost (add a rate, then run `meter reprice`)",
-    "unknown": "unknown, and not in the cost (no usage could be read)",
-    "outstanding_batches": "batches outstanding, and not in the cost (their results were not all seen)",
-}
 
 
 @click.command()
@@ -31,7 +25,7 @@ _CAVEATS = {
 @with_selection
 def report(books: Books, selection: Selection, by: tuple[str, ...], format: str) -> None:
     """Total the calls: this month's by key, unless told otherwise."""
-    found = totals.report(books.ledger, selection, totals.parse_groupings(by or ["key"]))
+    found = totals.report(books.ledger, selection, totals.parse_groupings(by or totals.DEFAULT_BY))
     if format != "table":
         print_rows(format, found.fields, found.rows)
         return
@@ -60,17 +54,18 @@ def print_totals(found: totals.Report, err: bool = False) -> None:
     ]
     rows = [[*(row[name] or NONE for name in found.by), *figures(row)] for row in found.rows if found.by]
     print_table(heads, rows, ["total", *[""] * (len(groups) - 1), *figures(found.total)], len(groups), err)
-    for name, meaning in _CAVEATS.items():
+    for name, meaning in totals.CAVEATS.items():
         if found.total[name]:
             click.echo(f"* {found.total[name]:,} {meaning}", err=err)
 
 
 @click.command()
-@click.option("--limit", type=click.IntRange(0), default=50, show_default=True, metavar="N", help="0 lists them all.")
+@click.option("--limit", type=click.IntRange(0), metavar="N", help="0 lists them all. By default 50, or all as CSV.")
 @format_option()
 @with_selection
-def requests(books: Books, selection: Selection, limit: int, format: str) -> None:
+def requests(books: Books, selection: Selection, limit: int | None, format: str) -> None:
     """List calls, newest first."""
+    limit = listing.default_limit(format) if limit is None else limit
     pages = listing.pages(books.ledger, selection, limit or None)
     first = next(pages)
     if first.notice:
@@ -147,14 +142,14 @@ def _print_calls(pages: Iterator[listing.Page], selection: Selection) -> None:
     heads = ["time, key and id", "model and outcome", "in", "out", "cost"]
     print_table(heads, rows, [f"total of {count:,}", "", "", "", summed], numbers_from=2)
     if estimated:
-        click.echo(f"~ {estimated:,} {_CAVEATS['estimated']}")
+        click.echo(f"~ {estimated:,} {totals.CAVEATS['estimated']}")
     if missing:
         click.echo(f"{missing:,} unpriced or unknown, and not in the total")
 
 
 def _mark(row: dict[str, Any], total: dict[str, Any]) -> str:
     """A star where a cost has caveats, and a space to keep the others in line with it."""
-    return "*" if any(map(row.get, _CAVEATS)) else " " if any(map(total.get, _CAVEATS)) else ""
+    return "*" if any(map(row.get, totals.CAVEATS)) else " " if any(map(total.get, totals.CAVEATS)) else ""
 
 
 def _range_text(selection: Selection) -> str:

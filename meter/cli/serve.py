@@ -1,15 +1,14 @@
 """`meter serve`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
 from meter import __version__
-from meter.cli.options import books_options, setting
-from meter.errors import MeterError
+from meter.cli.options import books_options, secret, setting, upstream_option
 from meter.ledger.books import Books
+from meter.tap.settings import TapSettings, parse_base_url
 
 _PORT = click.IntRange(0, 65535)
 _SECONDS: dict[str, Any] = {"type": click.FloatRange(0, 10**6), "metavar": "SECONDS"}
@@ -21,7 +20,7 @@ _SOME_SECONDS: dict[str, Any] = {"type": click.FloatRange(0.05, 10**6), "metavar
 @setting("--port", type=_PORT, default=8787, metavar="PORT", help="The tap's port; 0 picks a free one.")
 @setting("--admin-host", default="127.0.0.1", help="The admin port's address. Beyond loopback it needs a token.")
 @setting("--admin-port", type=_PORT, default=8788, metavar="PORT", help="For the page, the API, metrics and health.")
-@setting("--upstream", default="https://api.anthropic.com", metavar="URL", help="Where calls go; may have a path.")
+@upstream_option
 @books_options
 @setting("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="How many taps share the port.")
 @setting(
@@ -36,12 +35,42 @@ _SOME_SECONDS: dict[str, Any] = {"type": click.FloatRange(0.05, 10**6), "metavar
     default="refuse",
     help="When the journal cannot be written: answer 503, or relay and risk the records.",
 )
-@setting("--drain-timeout", default=600, **_SECONDS, help="How long open calls get to finish after SIGTERM.")
-@setting("--drain-delay", default=0, **_SECONDS, help="How long the port stays open after SIGTERM, for a balancer.")
-@setting("--connect-timeout", default=10, **_SOME_SECONDS, help="How long connecting to the upstream may take.")
-@setting("--idle-timeout", default=3700, **_SOME_SECONDS, help="How long the upstream may be silent during a call.")
-@setting("--client-timeout", default=300, **_SOME_SECONDS, help="How long a client may take to send, or not read.")
-@setting("--collect-interval", default=60, **_SOME_SECONDS, help="How often issued keys' batches are checked.")
+@setting(
+    "--drain-timeout",
+    default=TapSettings.drain_timeout,
+    **_SECONDS,
+    help="How long open calls get to finish after SIGTERM.",
+)
+@setting(
+    "--drain-delay",
+    default=TapSettings.drain_delay,
+    **_SECONDS,
+    help="How long the port stays open after SIGTERM, for a balancer.",
+)
+@setting(
+    "--connect-timeout",
+    default=TapSettings.connect_timeout,
+    **_SOME_SECONDS,
+    help="How long connecting to the upstream may take.",
+)
+@setting(
+    "--idle-timeout",
+    default=TapSettings.idle_timeout,
+    **_SOME_SECONDS,
+    help="How long the upstream may be silent during a call.",
+)
+@setting(
+    "--client-timeout",
+    default=TapSettings.client_timeout,
+    **_SOME_SECONDS,
+    help="How long a client may take to send, or not read.",
+)
+@setting(
+    "--collect-interval",
+    default=TapSettings.collect_interval,
+    **_SOME_SECONDS,
+    help="How often issued keys' batches are checked.",
+)
 @setting("--public-url", metavar="URL", help="The tap's URL for clients. By default, from each request's Host.")
 def serve(data_dir: Path | None, database: str | None, prices_file: Path | None, **options: Any) -> None:
     """Relay calls to the API, and meter them.
@@ -51,9 +80,8 @@ def serve(data_dir: Path | None, database: str | None, prices_file: Path | None,
     """
     # Imported here, so that listing the commands does not load a web server.
     from meter.server import supervisor
-    from meter.tap.settings import TapSettings, parse_base_url
 
-    upstream_key, public_url = _secret("METER_UPSTREAM_KEY"), options.pop("public_url")
+    upstream_key, public_url = secret("METER_UPSTREAM_KEY"), options.pop("public_url")
     tap = TapSettings(
         upstream=parse_base_url("upstream", options.pop("upstream")),
         upstream_key=upstream_key,
@@ -62,7 +90,7 @@ def serve(data_dir: Path | None, database: str | None, prices_file: Path | None,
         relay_without_journal=options.pop("on_journal_failure") == "relay",
         **{name: options.pop(name) for name in list(options) if name.endswith(("_timeout", "_delay", "_interval"))},
     )
-    settings = supervisor.ServerSettings(tap, admin_token=_secret("METER_ADMIN_TOKEN"), **options)
+    settings = supervisor.ServerSettings(tap, admin_token=secret("METER_ADMIN_TOKEN"), **options)
     books = Books(data_dir, database, prices_file)
 
     def announce(tap_url: str, admin_url: str) -> None:
@@ -75,10 +103,3 @@ def serve(data_dir: Path | None, database: str | None, prices_file: Path | None,
         )
 
     supervisor.serve(books, settings, announce)
-
-
-def _secret(variable: str) -> str | None:
-    value = os.environ.get(variable, "").strip()
-    if not (value.isascii() and value.isprintable()):
-        raise MeterError(f"{variable} must be one line of printable ASCII")
-    return value or None

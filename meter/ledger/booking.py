@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from meter.ledger import bulk, rollups
 from meter.ledger.call import Call
-from meter.ledger.database import Ledger
+from meter.ledger.database import Ledger, Refused, pruned_before
 from meter.ledger.rows import row_of, tags_of, to_json
 from meter.ledger.schema import batches, calls, charged_results, containers, holds, keys
 from meter.ledger.times import DAY
@@ -14,8 +14,10 @@ from meter.pricing.table import PriceTable
 BATCH_LIFETIME = 30 * DAY
 """A batch ends within a day, and its results can be had for 29."""
 
+_WITHOUT_HINT = sa.select(keys.c.fingerprint).where(keys.c.hint.is_(None))
 
-def book(ledger: Ledger, prices: PriceTable, closed: list[Call]) -> list[Call]:
+
+def book(ledger: Ledger, prices: PriceTable, closed: list[Call], on_pruned_days: bool = False) -> list[Call]:
     """Returns the calls that were new. Booking a call again changes nothing."""
     by_id = {call.id: call for call in reversed(closed)}
     pending = _charge_to_batch_owners(ledger, list(reversed(by_id.values())))
@@ -29,6 +31,10 @@ def book(ledger: Ledger, prices: PriceTable, closed: list[Call]) -> list[Call]:
             pending = [call for call in pending if call.id not in booked]
             rows = [row for row in rows if row.id not in booked]
             sums = rollups.sum_rows(rows)
+        cut = 0 if on_pruned_days else pruned_before(connection)
+        # Its row may have been dropped while its sums stayed. Batch results have a record of their own.
+        if any(call.started_at < cut and call.batch_step != "result" for call in pending):
+            raise Refused("its day was pruned, so it may be on the books already")
         bulk.insert(connection, calls, sorted(rows))
         bulk.insert(connection, charged_results, sorted((id,) for id in results if id not in booked))
         _note_owners(connection, pending)
@@ -62,6 +68,9 @@ def _note_owners(connection: sa.Connection, new: list[Call]) -> None:
     accepted = {call.key: call for call in reversed(new) if call.key_hint and call.status == 200}
     seen = [(key, None, None, call.key_hint, None, call.started_at, None) for key, call in accepted.items()]
     bulk.insert(connection, keys, sorted(seen), "skip")
+    # A key that was named by its fingerprint has had no hint.
+    for key in sorted(accepted.keys() & connection.scalars(_WITHOUT_HINT)) if accepted else ():
+        connection.execute(keys.update().where(keys.c.fingerprint == key).values(hint=accepted[key].key_hint))
     made = {call.container_id: call.key for call in reversed(new) if call.container_id}
     bulk.insert(connection, containers, sorted(made.items()), "skip")
 

@@ -94,6 +94,8 @@ class Ledger:
         if revision != schema.REVISION:
             self._migrate(revision)
         with self.reading() as connection:
+            if moved_to := connection.scalar(sa.select(schema.meta.c.value).where(schema.meta.c.name == "moved_to")):
+                raise MeterError(f"the ledger at {self.address} was moved to {moved_to}; name that with --database")
             return read_meta(connection, "ledger_id")
 
     def close(self) -> None:

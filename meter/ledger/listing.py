@@ -45,6 +45,11 @@ class Ambiguous(MeterError):
         self.matches = matches
 
 
+def default_limit(format: str) -> int:
+    """0 is no limit: a spreadsheet that silently lacked rows would be summed all the same."""
+    return 0 if format == "csv" else 50
+
+
 def page(ledger: Ledger, selection: Selection, limit: int, cursor: str | None = None) -> Page:
     """Newest first. A cursor is a place in time, so calls that arrive meanwhile shift nothing."""
     time = calls.c.started_at

@@ -26,6 +26,13 @@ TOTAL_FIELDS = (
     *("requests", *TOKEN_FIELDS, "cost_usd", "estimated", "unpriced", "unknown"),
     *("errors", "overloaded", "cache_savings_usd", "outstanding_batches"),
 )
+DEFAULT_BY = ("key",)
+CAVEATS = {
+    "estimated": "estimated (the final count never came)",
+    "unpriced": "unpriced, and not in the cost (add a rate, then run `meter reprice`)",
+    "unknown": "unknown, and not in the cost (no usage could be read)",
+    "outstanding_batches": "batches outstanding, and not in the cost (their results were not all seen)",
+}
 
 _SUMS = (*MEASURES, "outstanding_batches")
 _LABELS = {"day": "%Y-%m-%d", "month": "%Y-%m"}

@@ -47,7 +47,7 @@ def _rollup(name: str, dimensions: list[Column[Any]], measures: tuple[str, ...])
     return Table(name, metadata, *columns, key, sqlite_with_rowid=False)
 
 
-# `ledger_id`, `pruned_before`, and `access_version`, which changes with every key and budget.
+# `ledger_id`, `pruned_before`, `access_version` (it changes with every key and budget), `moved_to`, `last_rebuild`.
 meta = Table("meta", metadata, Column("name", Name, primary_key=True), Column("value", Text, nullable=False))
 
 calls = Table(

@@ -62,6 +62,14 @@ class Child:
             os.close(self._pipe)
             self._pipe = None
 
+    def end(self) -> None:
+        self.hurry()
+        deadline = time.monotonic() + HURRY_SECONDS + 1
+        while self.exit_code() is None and self.pid:
+            if time.monotonic() > deadline:
+                os.kill(self.pid, signal.SIGKILL)
+            time.sleep(0.01)
+
     def exit_code(self) -> int | None:
         """Given once, when the process has ended."""
         if self.pid is None or not (ended := os.waitpid(self.pid, os.WNOHANG))[0]:

@@ -20,7 +20,7 @@ from meter.errors import BadInput, MeterError
 from meter.ledger.bookkeeper import Bookkeeper
 from meter.ledger.books import Books
 from meter.ledger.database import Unavailable
-from meter.server.children import HURRY_SECONDS, STOP_SIGNALS, Child, Orders
+from meter.server.children import STOP_SIGNALS, Child, Orders
 from meter.tap.settings import TapSettings
 from meter.tap.upstream import Upstream
 from meter.tap.worker import BACKLOG, Worker
@@ -44,12 +44,7 @@ class ServerSettings:
 
 def serve(books: Books, settings: ServerSettings, announce: Callable[[str, str], None]) -> None:
     """Returns after a signal, once all is drained. `announce` gets the URLs of the tap and the admin port."""
-    logging.basicConfig(format="%(asctime)s meter[%(process)d]: %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
-    logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
-    os.umask(0o077)
-    with contextlib.suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 2**16, most))
+    prepare_process()
     upstream = Upstream(settings.tap)
     books.prices  # noqa: B018  A mistake in the price file must stop start-up.
     # The children of a server that was just killed may need a moment to end.
@@ -59,6 +54,16 @@ def serve(books: Books, settings: ServerSettings, announce: Callable[[str, str],
         supervisor = _Supervisor(books, settings, upstream)
         books.folder.bind(books.database, _first_contact(books), books.prices_file)
         supervisor.run(announce)
+
+
+def prepare_process() -> None:
+    """Logs that quote no request, private files, and as many descriptors as may be had."""
+    logging.basicConfig(format="%(asctime)s meter[%(process)d]: %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
+    logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
+    os.umask(0o077)
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 2**16, most))
 
 
 class _Supervisor:
@@ -88,7 +93,7 @@ class _Supervisor:
             self._keep_running([*self._taps, *self._helpers])
         self._drain()
         for helper in self._helpers:
-            self._end(helper)
+            helper.end()
 
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
@@ -117,15 +122,7 @@ class _Supervisor:
         for tap in self._taps:
             tap.hurry()
         for tap in self._taps:
-            self._end(tap)
-
-    def _end(self, child: Child) -> None:
-        child.hurry()
-        deadline = time.monotonic() + HURRY_SECONDS + 1
-        while child.exit_code() is None and child.pid:
-            if time.monotonic() > deadline:
-                os.kill(child.pid, signal.SIGKILL)
-            time.sleep(0.01)
+            tap.end()
 
     def _run_tap(self, number: int, orders: Orders) -> None:
         self._admin_port.close()

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 
 import httptools
 
-from meter.tap.headers import Fields, Headers, fields_of
+from meter.tap.headers import Fields, Headers, ends_by_closing, fields_of
 from meter.tap.refusal import Refusal
 
 MAX_HEAD_BYTES = 2**20
@@ -116,9 +116,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._on_lost(self)
-        fields = self._fields
-        framed = b"content-length" in fields or b"chunked" in fields.get(b"transfer-encoding", b"").lower()
-        if self.listener and self._head_given and not framed and error is None:
+        if self.listener and self._head_given and ends_by_closing(self._fields) and error is None:
             self._finish(self.listener, b"", reusable=False)
         else:
             self.fail(Refusal(502, "the upstream closed the connection before it had replied"))

@@ -48,7 +48,7 @@ class Exchange:
     _failure: Refusal | None = None
     _wake: asyncio.Future[None] | None = None
     _head = b""
-    _chunked = _replying = _ended = _client_is_behind = False
+    _chunked = _ends_by_closing = _replying = _ended = _client_is_behind = False
 
     def __init__(
         self, request: web.BaseRequest, metering: Metering, not_sent_down: frozenset[bytes], drain: bool
@@ -123,6 +123,7 @@ class Exchange:
         has_body = status not in (204, 304) and self._request.method != "HEAD"
         if has_body and (self.edit or b"content-length" not in fields) and self._request.version >= HttpVersion11:
             self._chunked, added = True, b"Transfer-Encoding: chunked\r\n"
+            self._ends_by_closing = headers.ends_by_closing(fields)
         if self.metering.call.stream and status == 200 and b"x-accel-buffering" not in fields:
             added += b"X-Accel-Buffering: no\r\n"
         if not self.keep_alive:
@@ -136,6 +137,9 @@ class Exchange:
             self.metering.on_body(data)
         if last:
             self.metering.on_end()
+            if self._ends_by_closing and self.metering.call.outcome == "truncated":
+                self.on_failure(Refusal(502, "the upstream closed the connection"))
+                return
         if self.edit:
             try:
                 data = self.edit.apply(self._inflater.inflate(data) if self._inflater else data, last)

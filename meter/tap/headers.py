@@ -16,7 +16,6 @@ Fields = dict[bytes, bytes]
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _ACCOUNT = {b"anthropic-organization-id", b"anthropic-workspace-id", b"openai-organization", b"openai-project"}
-_OWN_PREFIXES = (b"proxy-", b"x-meter-")
 
 # Meter frames each body itself.
 NOT_SENT_UP = frozenset({*_HOP_BY_HOP, b"host", b"expect", b"content-length"})
@@ -39,16 +38,17 @@ def fields_of(headers: Headers) -> Fields:
     return {name.lower(): value for name, value in headers}
 
 
-def passed_on(headers: Headers, fields: Fields, left_out: frozenset[bytes]) -> bytes:
+def passed_on(headers: Headers, fields: Fields, left_out: frozenset[bytes], keep_own: bool = False) -> bytes:
     """The header lines for the next hop."""
     if fields.get(b"connection", b"keep-alive") != b"keep-alive" or len(fields) < len(headers):
         named = b",".join(value for name, value in headers if name.lower() == b"connection")
         left_out |= {token.strip() for token in named.lower().split(b",")} - {b"content-length"}
+    prefixes = b"proxy-" if keep_own else (b"proxy-", b"x-meter-")
     return b"".join(
         [
             b"%b: %b\r\n" % (name, _narrowed(value) if lower == b"accept-encoding" else value)
             for name, value in headers
-            if (lower := name.lower()) not in left_out and not lower.startswith(_OWN_PREFIXES)
+            if (lower := name.lower()) not in left_out and not lower.startswith(prefixes)
         ]
     )
 
@@ -67,6 +67,10 @@ def text(fields: Fields, name: bytes) -> str | None:
 
 def coding(fields: Fields) -> str:
     return value.decode("latin-1").strip().lower() if (value := fields.get(b"content-encoding")) else ""
+
+
+def ends_by_closing(fields: Fields) -> bool:
+    return b"content-length" not in fields and b"chunked" not in fields.get(b"transfer-encoding", b"").lower()
 
 
 def customer(fields: Fields) -> str:

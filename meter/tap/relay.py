@@ -32,6 +32,7 @@ class Relay:
         self.draining = False
         self._settings, self._upstream, self._journal, self._gate = settings, upstream, journal, gate
         self._vitals = vitals
+        self._run_tag = {"run": settings.run_id} if settings.run_id else None
         self._tenants = settings.upstream_key is not None
         self._not_sent_up = headers.NOT_SENT_UP_FOR_TENANTS if self._tenants else headers.NOT_SENT_UP
         self._not_sent_down = headers.NOT_SENT_DOWN_FOR_TENANTS if self._tenants else headers.NOT_SENT_DOWN
@@ -42,7 +43,7 @@ class Relay:
             target = request.rel_url.raw_path_qs
         route = route_for(request.method, target.partition("?")[0])
         fields = headers.fields_of(request.raw_headers)
-        call = Call(str(uuid_utils.uuid7()), now(), route.endpoint)
+        call = Call(str(uuid_utils.uuid7()), now(), route.endpoint, tags=self._run_tag)
         try:
             self._gate.identify(call, fields)
         except Refusal as refusal:
@@ -93,7 +94,7 @@ class Relay:
         if call.held:
             await self._gate.hold_money(call, asks, route.kind is Kind.NEW_BATCH)
 
-        lines = headers.passed_on(request.raw_headers, fields, not_sent)
+        lines = headers.passed_on(request.raw_headers, fields, not_sent, keep_own=self._run_tag is not None)
         if self._settings.upstream_key:
             lines += credential_line(self._settings.upstream_key, route)
         chunked = not read_whole and b"content-length" not in fields
@@ -117,7 +118,8 @@ class Relay:
         self, request: web.BaseRequest, target: str, fields: headers.Fields, call: Call, route: Route
     ) -> None:
         call.customer = call.customer or headers.customer(fields)
-        call.tags = headers.tags(request.raw_headers, fields)
+        if tags := headers.tags(request.raw_headers, fields):
+            call.tags = tags | (self._run_tag or {})
         if b"traceparent" in fields:
             call.traceparent, call.tracestate = (
                 headers.text(fields, b"traceparent"),

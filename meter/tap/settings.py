@@ -10,17 +10,19 @@ from meter.errors import BadInput
 @dataclass(frozen=True)
 class TapSettings:
     upstream: URL
-    upstream_key: str | None = field(repr=False)
+    upstream_key: str | None = field(default=None, repr=False)
     """When set, only issued keys are admitted."""
-    public_url: str | None
-    drain_on_disconnect: bool
-    relay_without_journal: bool
-    connect_timeout: float
-    idle_timeout: float
-    client_timeout: float
-    drain_timeout: float
-    drain_delay: float
-    collect_interval: float
+    public_url: str | None = None
+    drain_on_disconnect: bool = False
+    relay_without_journal: bool = False
+    connect_timeout: float = 10
+    idle_timeout: float = 3700
+    client_timeout: float = 300
+    drain_timeout: float = 600
+    drain_delay: float = 0
+    collect_interval: float = 60
+    run_id: str | None = None
+    """Set by `meter run`: calls get it as the tag `run`, and meter's own headers pass on, as they did without it."""
 
 
 def parse_base_url(name: str, text: str) -> URL:

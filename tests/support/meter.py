@@ -25,7 +25,7 @@ def environment(**extra):
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not re.match(r"METER_|OTEL_|ANTHROPIC_|OPENAI_|.*_PROXY$", name, re.IGNORECASE)
+        if not re.match(r"METER_|OTEL_|ANTHROPIC_|OPENAI_|PYTHONDONTWRITE|.*_PROXY$", name, re.IGNORECASE)
     }
     return {**kept, "METER_UPSTREAM": "http://127.0.0.1:9", **{name: str(value) for name, value in extra.items()}}
 
