@@ -13,6 +13,7 @@ from meter.ledger.bookkeeper import catch_up
 from meter.ledger.books import Books
 from meter.ledger.call import OUTCOMES
 from meter.ledger.selection import Selection
+from meter.tap.settings import DEFAULT_UPSTREAM
 
 Command = Callable[..., Any]
 
@@ -35,7 +36,7 @@ prices_option = setting(
 )
 upstream_option = setting(
     "--upstream",
-    default="https://api.anthropic.com",
+    default=DEFAULT_UPSTREAM,
     metavar="URL",
     help="The API's address, which may have a path prefix.",
 )

@@ -86,7 +86,8 @@ class Backlog:
 
 
 def backlog(journal: Path) -> Backlog:
-    size, oldest = 0, now()
+    size = 0
+    oldest = moment = now()
     for writer in writers(journal):
         with contextlib.suppress(FileNotFoundError):
             cursor, offset = _cursor(writer, "ledger")
@@ -96,7 +97,7 @@ def backlog(journal: Path) -> Backlog:
                     size += max(0, records.segment_path(writer, number).stat().st_size - start)
                     if number <= cursor + 1:
                         oldest = min(oldest, _first_ending(writer, number, start) or oldest)
-    return Backlog(size, max(0, now() - oldest) / SECOND)
+    return Backlog(size, (moment - oldest) / SECOND)
 
 
 def caught_up_check(journal: Path) -> Callable[[], bool]:

@@ -6,6 +6,8 @@ from yarl import URL
 
 from meter.errors import BadInput
 
+DEFAULT_UPSTREAM = "https://api.anthropic.com"
+
 
 @dataclass(frozen=True)
 class TapSettings:
