@@ -1,13 +1,24 @@
 PYTHON ?= python3
+COMPOSE ?= docker compose
 BIN := .venv/bin
 
-.PHONY: serve demo test lint bench pins
+.PHONY: serve demo stack stack-demo dashboards test lint bench pins
 
 serve: .venv/run.stamp
 	@exec $(BIN)/meter serve $(ARGS)
 
 demo: .venv/run.stamp
 	@exec $(BIN)/meter demo $(ARGS)
+
+stack-demo: FILES := -f docker-compose.yml -f deploy/demo.yml
+stack stack-demo:
+	@sh deploy/secrets.sh
+	$(COMPOSE) $(FILES) up --build --detach --wait
+	@echo "Grafana: http://127.0.0.1:3000 (user admin; GRAFANA_PASSWORD is in .env)"
+	@echo "Clients: export ANTHROPIC_BASE_URL=http://127.0.0.1:8787"
+
+dashboards: .venv/dev.stamp
+	$(BIN)/python -m dashboards
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -n 3 $(ARGS)

@@ -35,7 +35,7 @@ class Traffic:
         self._key_generations = _zeros([OTHER], RESULTS)
         self._errors = _zeros(models, ["overloaded_error"], PHASES)
         self._stops = _zeros(STOP_REASONS)
-        self._estimated, self._unpriced, self._unknown = (_zeros([]) for _ in range(3))
+        self._estimated, self._unpriced, self._unknown = (_zeros(models) for _ in range(3))
         self._reader_failures = 0
         self._error_types, self._stop_reasons = Capped(MAX_NEW_WORDS, ERROR_TYPES), Capped(MAX_NEW_WORDS, STOP_REASONS)
         self._first_token = ModelHistogram(
@@ -102,7 +102,7 @@ class Traffic:
         self._generations = _zeros([model], RESULTS) | self._generations
         self._errors = _zeros([model], ERROR_TYPES, PHASES) | self._errors
         for counts in (self._estimated, self._unpriced, self._unknown):
-            counts[model,] = 0
+            counts.setdefault((model,), 0)
         for histogram in self._histograms if model != NONE else ():
             histogram.start(model)
 
