@@ -39,14 +39,14 @@ class Api:
     async def _report(self, request: web.Request) -> web.StreamResponse:
         given = Parameters(request.query.items()).allow("by", *SELECTION, "format")
         format, selection = given.choice("format", *_CONTENT_TYPES), given.selection(self._queries.prices)
-        by = report.parse_groupings(given.all("by") or ["key"])
+        by = report.parse_groupings(given.all("by") or report.DEFAULT_BY)
         found = await self._queries.run(report.report, self._queries.ledger, selection, by)
         return await self._send(request, _response(format, "report"), _encoded(format, found.fields, found.rows))
 
     async def _requests(self, request: web.Request) -> web.StreamResponse:
         given = Parameters(request.query.items()).allow(*SELECTION, "limit", "cursor", "format")
         format, selection = given.choice("format", *_CONTENT_TYPES), given.selection(self._queries.prices)
-        limit, ledger = given.number("limit", 50, MAX_LIMIT), self._queries.ledger
+        limit, ledger = given.number("limit", listing.default_limit(format), MAX_LIMIT), self._queries.ledger
         first = await self._queries.run(
             listing.page, ledger, selection, limit or listing.PAGE_ROWS, given.one("cursor")
         )

@@ -55,3 +55,6 @@ class Parameters:
         merged = {**{name: self.all(name) for name in SELECTION}, **changes}
         query = urlencode({name: value for name, value in merged.items() if value is not None}, True, safe=":/,")
         return f"{path}?{query}" if query else path
+
+    def call_link(self, id: str) -> str:
+        return Parameters([("tz", self.one("tz") or "")]).link("/call", id=id)

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from meter.admin import access
 from meter.admin.api import Api
+from meter.admin.pages import Pages
 from meter.admin.queries import Queries
 from meter.ledger.books import Books
 from meter.telemetry.service import Telemetry
@@ -45,5 +46,6 @@ def application(
     app = web.Application(middlewares=[access.guard(token)])
     app.on_response_prepare.append(access.add_headers)
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+    app.add_routes(Pages(queries, vitals, tap_url).routes())
     app.add_subapp("/api", Api(queries).application())
     return app
