@@ -95,15 +95,19 @@ def new_id(kind: str, random: Random) -> str:
 def compose(question: Question, usage: Json, wanted_tokens: int, random: Random) -> Json:
     """A whole message. It thinks if asked to, and calls the first tool unless it has just had a result."""
     tokens = min(wanted_tokens, question.max_tokens)
-    characters = tokens * 1000 // estimate_tokens(question.model, 1000)
+    thinks = question.thinking.get("type", "disabled") != "disabled"
+    text = filler(question.model, tokens // 2 if thinks else tokens)
     content: list[Json] = []
-    if question.thinking.get("type", "disabled") != "disabled":
-        characters //= 2
-        content.append({"type": "thinking", "thinking": _filler(characters), "signature": random.randbytes(48).hex()})
-    content.append({"type": "text", "text": _filler(characters)})
+    if thinks:
+        content.append({"type": "thinking", "thinking": text, "signature": random.randbytes(48).hex()})
+    content.append({"type": "text", "text": text})
     stop_reason = "end_turn" if tokens == wanted_tokens else "max_tokens"
     if stop_reason == "end_turn" and question.tools and question.blocks()[-1].get("type") != "tool_result":
-        call = {"id": new_id("toolu", random), "name": question.tools[0].get("name"), "input": {"query": _filler(46)}}
+        call = {
+            "id": new_id("toolu", random),
+            "name": question.tools[0].get("name"),
+            "input": {"query": "an invented query that takes two deltas to send"},
+        }
         content.append({"type": "tool_use", **call})
         stop_reason = "tool_use"
     return {
@@ -144,5 +148,6 @@ def events_of(message: Json) -> Iterator[Json]:
     yield {"type": "message_stop"}
 
 
-def _filler(characters: int) -> str:
+def filler(model: str, tokens: int) -> str:
+    characters = tokens * 1000 // estimate_tokens(model, 1000)
     return (_FILLER * (characters // len(_FILLER) + 1))[: max(1, characters)]
