@@ -54,7 +54,7 @@ def test_shows_the_change_and_makes_it_only_with_yes(meter, books, price_file):
 
     made = run(meter, "reprice", prices, "--yes", "--format=json")
     assert json.loads(made.stdout) == [
-        {"model": NEW, "calls": 1, "newly_priced": 1, "before_usd": "0", "after_usd": "0.007", "change_usd": "0.007"}
+        {"model": NEW, "calls": 1, "newly_priced": 1, "before_usd": None, "after_usd": "0.007", "change_usd": "0.007"}
     ]
     assert "restart it" in made.stderr
     assert costs(meter) == {NEW: "0.007", MODEL: "0.0105"}
@@ -174,7 +174,7 @@ def test_two_runs_beside_live_booking_and_a_check(meter, books, price_file, monk
                 assert not list(check(books.ledger, rebuild=False))
         finally:
             done.set()
-    changed = sum(each.calls for job in runs for each in job.result().by_model.values())
+    changed = sum(job.result().total.calls for job in runs)
     changed += reprice(books.ledger, table, Selection(), True).by_model[MODEL].calls
     assert changed == count(books, schema.earlier_charges) == 300 + live.result()
     assert not list(check(books.ledger, rebuild=False))

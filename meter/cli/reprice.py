@@ -27,25 +27,27 @@ def reprice(books: Books, selection: Selection, yes: bool, format: str) -> None:
     """
     with counting("calls priced") as advance:
         found = repricing.reprice(books.ledger, books.prices, selection, yes, advance)
-    rows: list[tuple[Any, ...]] = [
-        (model or None, each.calls, each.newly_priced, each.before, each.after, each.after - each.before)
-        for model, each in sorted(found.by_model.items())
-    ]
+    rows = [_row(model or None, changed) for model, changed in sorted(found.by_model.items())]
     if format != "table":
-        print_rows(format, _FIELDS, (dict(zip(_FIELDS, (*row[:3], *map(usd, row[3:])), strict=True)) for row in rows))
+        print_rows(format, _FIELDS, (dict(zip(_FIELDS, row, strict=True)) for row in rows))
     elif rows:
-        total = ("total", *map(sum, list(zip(*rows, strict=True))[1:]))
-        *body, last = [[row[0] or NONE, *row[1:3], *(readable(usd(n)) for n in row[3:])] for row in (*rows, total)]
-        print_table(["model", "calls", "newly priced", "before", "after", "change"], body, last, numbers_from=1)
+        rows.append(_row("total", found.total))
+        *body, total = [[row[0] or NONE, *row[1:3], *map(readable, row[3:])] for row in rows]
+        print_table(["model", "calls", "newly priced", "before", "after", "change"], body, total, numbers_from=1)
         click.echo()
 
-    changed = sum(each.calls for each in found.by_model.values())
+    changed = found.total.calls
     table = plain(f"the list prices{f' and {books.prices_file}' * bool(books.prices_file)}")
     summary = f"{changed:,} of {found.examined:,} calls {'changed' if yes else 'would change'}, by {table}."
     click.echo(summary + " Add --yes to change them." * bool(changed and not yes), err=format != "table")
     _warn_of(found, selection)
     if changed and yes:
         warn("a running server keeps its old prices: restart it with these, then reprice the calls it took meanwhile")
+
+
+def _row(name: str | None, changed: repricing.Changed) -> list[Any]:
+    amounts = (None if amount is None else usd(amount) for amount in (changed.before, changed.after, changed.change))
+    return [name, changed.calls, changed.newly_priced, *amounts]
 
 
 def _warn_of(found: repricing.Repricing, selection: Selection) -> None:

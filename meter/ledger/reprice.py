@@ -28,12 +28,24 @@ class _Change(NamedTuple):
 
 @dataclass
 class Changed:
-    """Sums over changed calls, in pico-dollars. Calls with no price add nothing."""
+    """Sums over changed calls, in pico-dollars. An amount is None if none of them has a price."""
 
     calls: int = 0
     newly_priced: int = 0
-    before: int = 0
-    after: int = 0
+    before: int | None = None
+    after: int | None = None
+
+    @property
+    def change(self) -> int | None:
+        return None if self.after is None else self.after - (self.before or 0)
+
+    def add(self, old_cost: int | None, new_cost: int | None) -> None:
+        self.calls += 1
+        if old_cost is not None:
+            self.before = (self.before or 0) + old_cost
+        if new_cost is not None:
+            self.after = (self.after or 0) + new_cost
+            self.newly_priced += old_cost is None
 
 
 @dataclass
@@ -41,6 +53,7 @@ class Repricing:
     pruned_before: int
     examined: int = 0
     by_model: dict[str, Changed] = field(default_factory=lambda: defaultdict(Changed))
+    total: Changed = field(default_factory=Changed)
     still_unpriced: int = 0
     kept: int = 0
     """Priced calls that this table has no rate for. They keep their charge."""
@@ -72,11 +85,8 @@ def reprice(
         found.examined += len(page.rows)
         found.overtaken += len(changes) - len(made)
         for old, new in made:
-            changed = found.by_model[new.report_model]
-            changed.calls += 1
-            changed.newly_priced += old.cost_micro is None and new.cost_micro is not None
-            changed.before += old.cost or 0
-            changed.after += new.cost or 0
+            for changed in (found.by_model[new.report_model], found.total):
+                changed.add(old.cost, new.cost)
         advance(len(page.rows))
     return found
 
