@@ -15,6 +15,7 @@ services:
       METER_ADMIN_HOST: 0.0.0.0
       METER_ADMIN_TOKEN: ${METER_ADMIN_TOKEN:?run make stack}
       METER_DATABASE: postgresql://meter@postgres/meter
+      METER_PRICES: /etc/meter/prices.toml
       PGPASSWORD: ${POSTGRES_PASSWORD:?run make stack}
       # Passed on if .env or the shell sets them.
       METER_UPSTREAM:
@@ -25,7 +26,9 @@ services:
       OTEL_EXPORTER_OTLP_HEADERS:
       OTEL_SERVICE_NAME:
     ports: ["127.0.0.1:8787:8787", "127.0.0.1:8788:8788"]
-    volumes: ["journal:/var/lib/meter"]
+    volumes:
+      - journal:/var/lib/meter
+      - ./deploy/meter:/etc/meter:ro
     depends_on:
       postgres: {condition: service_healthy}
     # Open calls get ten minutes to end.

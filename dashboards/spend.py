@@ -17,7 +17,6 @@ def saved(**options):
 
 def build():
     cached, prompt = (total("tokens_total", KEY, MODEL, kind) for kind in ('kind="cache_read"', 'kind!="output"'))
-    left_out = " + ".join(total(f"{kind}_requests_total") for kind in ("unpriced", "unknown_usage"))
     labels = {"key": "{{key}}", "model": "{{model}}"}
     rows = [
         [
@@ -30,7 +29,7 @@ def build():
                 "Calls not in the spend",
                 "Calls of any key and model with no price, or whose usage is unknown.",
                 COUNT,
-                at_end(f"round({left_out})"),
+                at_end(f"round({total('requests_without_cost_total')})"),
                 warn=1,
             ),
         ],

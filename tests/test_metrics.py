@@ -173,7 +173,7 @@ def test_inexact_calls_are_counted_and_never_priced_at_a_guess(watched):
     )
     kinds = ("estimated_requests", "unpriced_requests", "unknown_usage_requests", "reader_failures")
     assert [found.sum(f"{kind}_total") for kind in kinds] == [1, 1, 1, 1]
-    assert found.sum("cost_usd_total") == 0.0105
+    assert (found.sum("cost_usd_total"), found.sum("requests_without_cost_total")) == (0.0105, 2)
     assert found.sum("tokens_total", model="claude-next") == 1500
 
 
@@ -230,6 +230,12 @@ def test_a_cursor_that_cannot_be_saved_counts_nothing_twice(watched, monkeypatch
         assert [watched.scrape(closed_call()).sum("requests_total") for _ in range(3)] == [1, 2, 3]
     assert watched.scrape(closed_call()).sum("requests_total") == 4
     assert caplog.text.count("Read-only") == 1
+
+
+def test_a_call_that_cannot_be_priced_holds_up_no_other(watched, caplog):
+    past_any_calendar = closed_call(2**62)
+    assert watched.scrape(past_any_calendar, closed_call()).sum("requests_total") == 1
+    assert past_any_calendar.id in caplog.text
 
 
 def test_a_batch_result_counts_once_it_is_booked_and_has_no_latency(watched):

@@ -169,7 +169,7 @@ def test_the_whole_stack(reader_and_database, new_meter, tmp_path, request):
     meter.run("keys", "name", "-", "web", "--customer=acme", input=KEY)
     meter.run("budgets", "set", "--customer=acme", "--usd=1000", "--per=total")
     with simulator.running() as url, Receiver() as webhook, Receiver(b"ok") as slack:
-        meter.serve(url, "--workers=2", METER_ADMIN_TOKEN=TOKEN)
+        meter.serve(url, "--workers=2", METER_ADMIN_TOKEN=TOKEN, METER_PRICES=DEPLOY / "meter/prices.toml")
         monitoring = Monitoring(tmp_path / "deploy", meter, webhook, slack)
         request.addfinalizer(monitoring.stop)
 

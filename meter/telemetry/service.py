@@ -77,20 +77,25 @@ class Telemetry:
 
     def take(self, closed: list[Call]) -> None:
         self._last_batch = closed
-        known_keys = self._directory.known.keys
         for call in closed:
-            if call.id in self._counted_past_cursor:
-                continue
-            charge, basis = settle(call, self._prices)
-            name = known.name if (known := known_keys.get(call.key)) else None
-            # Not any 200: a path that needs no key would vouch for every key.
-            accepted = call.status == 200 and (call.generates or call.usage is not None)
-            key = self._labels.key(call.key, name, accepted)
-            model, asked_model = self._labels.models(call, accepted)
-            self._traffic.count(call, charge, basis, key, model, asked_model)
-            self._spend.count(call, charge, key, model)
-            if self._spans and call.batch_step != "result":
-                self._spans.add(call, charge, basis, name or call.key)
+            try:
+                if call.id not in self._counted_past_cursor:
+                    self._count(call)
+            except Exception as error:
+                # Raising would hold the cursor here for ever.
+                log.error("the metrics leave out call %s: %r", call.id, error)
+
+    def _count(self, call: Call) -> None:
+        charge, basis = settle(call, self._prices)
+        name = known.name if (known := self._directory.known.keys.get(call.key)) else None
+        # Not any 200: a path that needs no key would vouch for every key.
+        accepted = call.status == 200 and (call.generates or call.usage is not None)
+        key = self._labels.key(call.key, name, accepted)
+        model, asked_model = self._labels.models(call, accepted)
+        self._traffic.count(call, charge, basis, key, model, asked_model)
+        self._spend.count(call, charge, key, model)
+        if self._spans and call.batch_step != "result":
+            self._spans.add(call, charge, basis, name or call.key)
 
 
 def _span_sender() -> "SpanSender | None":

@@ -92,6 +92,9 @@ class Traffic:
             ("unknown_usage_requests", "Calls that may have cost money, with no usage read.", "model", self._unknown),
         ):
             yield family(f"meter_{name}_total", description, labels, values)
+        # With no label, so that Prometheus sees it rise at a new model's first call.
+        uncosted = sum(self._unpriced.values()) + sum(self._unknown.values())
+        yield single("meter_requests_without_cost_total", "Calls that are unpriced or of unknown usage.", uncosted)
         yield single("meter_reader_failures_total", "Replies relayed but not understood.", self._reader_failures)
         yield from (histogram.family() for histogram in self._histograms)
 
