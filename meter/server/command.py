@@ -41,7 +41,7 @@ def _new_witness() -> "subprocess.Popen[bytes]":
     be passed on. A signal does not say which it was, but only the first kind ends the bystander.
     """
     script = "ulimit -c 0; exec head -n 1"
-    return subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    return subprocess.Popen(script, shell=True, env={}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 
 
 def _was_signalled(witness: "subprocess.Popen[bytes]") -> bool:
