@@ -15,10 +15,11 @@ from meter.ledger.books import Books
 from meter.ledger.call import Call
 from meter.ledger.schema import calls
 from meter.ledger.times import DAY, HOUR, to_datetime
+from meter.pricing.table import PriceTable
 from meter.wire.usage import Usage
 
 LENGTH = 7 * DAY
-RUNAWAY_FACTOR = 14
+RUNAWAY_FACTOR = 30
 BUDGETS = (("key", RUNAWAY.key, "month", "2500"), ("customer", "Tidewater Freight", "day", "150"))
 
 
@@ -27,36 +28,33 @@ def fill(books: Books, until: int) -> None:
     ledger = books.ledger
     with ledger.reading() as connection:
         latest = connection.scalar(sa.select(sa.func.max(calls.c.started_at)))
-    fingerprints = {load.key: keys.digest(load.secret.encode())[: keys.FINGERPRINT_LENGTH] for load in WORKLOADS}
     if latest is None:
-        for name, fingerprint in fingerprints.items():
-            keys.name_by_fingerprint(ledger, fingerprint, name, None)
+        for load in WORKLOADS:
+            keys.name_by_secret(ledger, load.secret.encode(), load.key, None)
         for customer, markup in CUSTOMERS.items():
             customers.set_markup(ledger, customer, markup)
         for budget in BUDGETS:
             budgets.set_budget(ledger, *budget)
     since = max(until - LENGTH, (latest or 0) + 1)
     invented = [
-        _call(load, fingerprints[load.key], books.prices.name_of(load.model) or load.model, moment, stormy, random)
-        for load, moment, stormy, random in _arrivals(since, until)
+        call
+        for hour in range(since - since % HOUR, until, HOUR)
+        for call in _calls_in(hour, until - until % DAY, books.prices)
+        if since <= call.started_at < until
     ]
     book(ledger, books.prices, invented)
 
 
-def _arrivals(since: int, until: int) -> Iterator[tuple[Workload, int, bool, Random]]:
-    # Two days ago a job ran away for most of the working day; four days ago there was an overload storm.
-    today = until - until % DAY
-    runaway_hours = range(today - 2 * DAY + 9 * HOUR, today - 2 * DAY + 16 * HOUR)
-    storm_hour = today - 4 * DAY + 14 * HOUR
-    for hour in range(since - since % HOUR, until, HOUR):
-        random = Random(hour)
-        for load in WORKLOADS:
-            busyness = _rhythm(hour) if load.office_hours else 1
-            if load is RUNAWAY and hour in runaway_hours:
-                busyness = 2 * RUNAWAY_FACTOR
-            for _ in range(int(load.per_hour * busyness * random.uniform(0.75, 1.25) + random.random())):
-                if since <= (moment := hour + random.randrange(HOUR)) < until:
-                    yield load, moment, hour == storm_hour and load.model == BUSIEST_MODEL, random
+def _calls_in(hour: int, today: int, prices: PriceTable) -> Iterator[Call]:
+    """Two days ago a job ran away for most of the working day, and four days ago there was an overload storm."""
+    random = Random(hour)
+    runaway = 9 * HOUR <= hour - (today - 2 * DAY) < 16 * HOUR
+    storm = hour == today - 4 * DAY + 14 * HOUR
+    for load in WORKLOADS:
+        busyness = RUNAWAY_FACTOR if runaway and load is RUNAWAY else _rhythm(hour) if load.office_hours else 1
+        model, stormy = prices.name_of(load.model) or load.model, storm and load.model == BUSIEST_MODEL
+        for _ in range(int(load.per_hour * busyness * random.uniform(0.75, 1.25) + random.random())):
+            yield _call(load, model, hour + random.randrange(HOUR), stormy, random)
 
 
 def _rhythm(hour: int) -> float:
@@ -65,13 +63,13 @@ def _rhythm(hour: int) -> float:
     return (0.3 + 2.3 * math.exp(-(((clock.hour - 14) / 4.5) ** 2))) * (0.55 if clock.weekday() >= 5 else 1)
 
 
-def _call(load: Workload, key: str, model: str, moment: int, stormy: bool, random: Random) -> Call:
+def _call(load: Workload, model: str, moment: int, stormy: bool, random: Random) -> Call:
     draw = load.draw(random)
     call = Call(
         str(uuid_utils.uuid7(nanoseconds=moment * 1000)),
         moment,
         "/v1/messages",
-        key,
+        load.fingerprint,
         customer=draw.customer,
         tags=draw.tags,
         requested_model=load.model,

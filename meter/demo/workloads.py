@@ -1,7 +1,10 @@
 """The invented company whose calls the demo shows. Its history and its live traffic both come from here."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
+
+from meter.billing import keys
 
 CUSTOMERS = {"Larkspur Legal": "20", "Tidewater Freight": "15", "Quarry Books": "25"}
 """With their markups, in percent."""
@@ -31,6 +34,10 @@ class Workload:
     @property
     def secret(self) -> str:
         return f"sk-demo-{self.key}".ljust(48, "0")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return keys.digest(self.secret.encode())[: keys.FINGERPRINT_LENGTH]
 
     def draw(self, random: Random) -> "Draw":
         prompt, output = (
