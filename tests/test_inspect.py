@@ -220,6 +220,11 @@ def test_no_escape_code_reaches_the_terminal():
     assert "\x1b" not in (shown := inspect(saved).stdout) and shown.count("]0;title") >= 6
 
 
+def test_wide_spaces_and_joiners_in_an_answer_are_shown_as_they_are():
+    text = "Oui\u00a0! \U0001f469\u200d\U0001f52c\tはい\u3000"
+    assert text in inspect(start() + block() + delta(text) + ENDING).stdout
+
+
 @given(st.data())
 def test_any_field_may_hold_any_value(data):
     lines = data.draw(st.sampled_from([WHOLE, CHAT])).split(b"\n")

@@ -1,6 +1,7 @@
 """`meter inspect`."""
 
 import itertools
+import re
 import textwrap
 from pathlib import Path
 from typing import BinaryIO
@@ -20,6 +21,9 @@ from meter.pricing.money import usd
 from meter.pricing.table import PriceTable
 
 MOST_USAGE_STEPS = 4
+
+# Fewer than `plain` replaces: prose needs its tabs, wide spaces and joiners.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @click.command()
@@ -78,7 +82,7 @@ def _print_events(account: Account) -> None:
 def _print_blocks(account: Account) -> None:
     for block in account.blocks():
         _heading(plain(f"[{block.number}] {block.kind}" + f" ({block.note})" * bool(block.note)))
-        click.echo(textwrap.indent("\n".join(plain(line.expandtabs(4)) for line in block.text.splitlines()), "  "))
+        click.echo(textwrap.indent(_CONTROLS.sub("\ufffd", "\n".join(block.text.splitlines())), "  "))
 
 
 def _print_usage(account: Account) -> None:
