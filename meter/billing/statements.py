@@ -81,7 +81,7 @@ def close(ledger: Ledger, customer: str, month: int) -> Statement:
         if draft.unpriced:
             raise MeterError(
                 f"{draft.month} cannot be closed while calls lack a rate ({draft.unpriced:,} of {customer}'s do); "
-                "`meter report --by model` shows the models; add their prices, then run `meter reprice --yes`"
+                f"`meter report --by model --since {draft.month}` shows which; add rates, then run `meter reprice`"
             )
         with ledger.writing() as connection:
             # A customer's closings take turns. One that came in between may have billed the same adjustments.
