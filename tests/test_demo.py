@@ -41,7 +41,7 @@ def start_demo(tmp_path):
         with log.open("w") as file:
             command = [COMMAND, "demo", "--port=0", "--admin-port=0", *options]
             started.append(subprocess.Popen(command, env=environment(**env), stdout=file, stderr=file))
-        eventually(lambda: "meter report" in log.read_text() or started[-1].poll() is not None, 120)
+        eventually(lambda: " report " in log.read_text() or started[-1].poll() is not None, 120)
         return started[-1], log
 
     yield start
@@ -56,7 +56,7 @@ def test_it_serves_history_and_live_calls_and_leaves_the_real_settings_alone(sta
     home = {"HOME": tmp_path / "my home", "XDG_DATA_HOME": tmp_path / "my home"}
     process, log = start_demo(METER_ADMIN_TOKEN="t" * 32, **real, **upstreams, **home)
     announced = rfc3339(now())
-    page, line = (re.search(pattern, log.read_text())[1] for pattern in (r"page +(\S+)", r"  meter (report .*)"))
+    page, line = (re.search(pattern, log.read_text())[1] for pattern in (r"page +(\S+)", r"meter'? (report .*)"))
 
     def answered_live():
         path = f"/api/requests?outcome=complete&since={announced}"

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,9 @@ def demo(data_dir: Path | None, database: str | None, **listening: Any) -> None:
     token = secret("METER_ADMIN_TOKEN")
     with ownership.claimed(data_dir or platformdirs.user_data_path("meter-demo", appauthor=False), database) as books:
         history.fill(books, now())
-    report = ["meter", "report", "--data-dir", str(books.folder.path), "--since", "7d", "--by", "key,model"]
+    # After `make demo`, the command is only in the project's virtual environment.
+    program = "meter" if shutil.which("meter") else str(Path(sys.executable).with_name("meter"))
+    report = [program, "report", "--data-dir", str(books.folder.path), "--since", "7d", "--by", "key,model"]
     if database or os.environ.get("METER_DATABASE"):
         # Named in full, so that the variable cannot lead to the real ledger. The address has no password.
         report += ["--database", "sqlite:///" * books.ledger.is_sqlite + books.ledger.address]
