@@ -8,7 +8,7 @@ from meter.server.children import Child, Orders
 from meter.server.supervisor import prepare_process
 from meter.tap.settings import TapSettings
 from meter.tap.upstream import Upstream
-from meter.tap.worker import BACKLOG, Worker
+from meter.tap.worker import Worker
 from meter.telemetry.vitals import TapVitals
 
 
@@ -16,7 +16,7 @@ class PrivateTap:
     def __init__(self, books: Books, settings: TapSettings) -> None:
         self._books, self._settings, self._upstream = books, settings, Upstream(settings)
         # Calls queue on it until the tap is up, so nobody waits for that.
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         self._child = Child("tap", self._run)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
 
