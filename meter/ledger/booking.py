@@ -8,7 +8,7 @@ from meter.ledger.call import Call
 from meter.ledger.database import Ledger, Refused, pruned_before
 from meter.ledger.rows import row_of, tags_of, to_json
 from meter.ledger.schema import batches, calls, charged_results, containers, holds, keys
-from meter.ledger.times import DAY
+from meter.ledger.times import DAY, SECOND
 from meter.pricing.table import PriceTable
 
 BATCH_LIFETIME = 30 * DAY
@@ -57,11 +57,14 @@ def _charge_to_batch_owners(ledger: Ledger, pending: list[Call]) -> list[Call]:
         }
     owners |= {call.batch_id: call for call in pending if call.batch_step == "created"}
     return [
-        replace(call, started_at=owner.started_at, key=owner.key, customer=owner.customer, tags=owner.tags)
-        if call.batch_step == "result" and (owner := owners.get(call.batch_id))
-        else call
-        for call in pending
+        _as_part_of(owners.get(call.batch_id, call), call) if call.batch_step == "result" else call for call in pending
     ]
+
+
+def _as_part_of(batch: Call, result: Call) -> Call:
+    # Spread within the batch's second, since listings page by time and a batch can have 100,000 results.
+    moment = batch.started_at - batch.started_at % SECOND + int(result.id[:8], 16) % SECOND
+    return replace(result, started_at=moment, key=batch.key, customer=batch.customer, tags=batch.tags)
 
 
 def _note_owners(connection: sa.Connection, new: list[Call]) -> None:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 HURRY_SECONDS = 5
 RESTART_PAUSE_SECONDS = 1
@@ -47,7 +48,7 @@ class Child:
             if self.pid == 0:
                 self._live(orders_in, siblings)
         except OSError as error:
-            log.error("cannot start the %s: %s", self.name, error.strerror)
+            log.error("cannot start the %s process: %s", self.name, error.strerror)
             self.hurry()
         finally:
             os.close(orders_in)
@@ -84,11 +85,13 @@ class Child:
                 signal.signal(number, signal.SIG_IGN)
             for child in (self, *siblings):
                 child.hurry()  # Closes only this process's copy of the pipe.
+            with contextlib.suppress(OSError):
+                Path("/proc/self/comm").write_text(f"meter:{self.name}")  # For `ps` and `top`, on Linux.
             orders = Orders()
             threading.Thread(target=_listen, args=(orders_in, orders), name="orders", daemon=True).start()
             self._job(orders)
         except BaseException:
-            log.exception("the %s failed", self.name)
+            log.exception("the %s process failed", self.name)
             os._exit(1)
         os._exit(0)
 

@@ -23,9 +23,10 @@ from meter.ledger.database import Unavailable
 from meter.server.children import STOP_SIGNALS, Child, Orders
 from meter.tap.settings import TapSettings
 from meter.tap.upstream import Upstream
-from meter.tap.worker import BACKLOG, Worker
+from meter.tap.worker import Worker
 from meter.telemetry.vitals import Vitals
 
+BACKLOG = 8192
 FIRST_CONTACT_SECONDS = 8
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ class _Supervisor:
             self._port.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.tap.client_timeout * 1000))
         self._vitals = Vitals(settings.workers, needs_journal=not settings.tap.relay_without_journal)
         self._taps = [Child("tap", partial(self._run_tap, number)) for number in range(settings.workers)]
-        self._helpers = [Child("admin port", self._run_admin), Child("bookkeeper", self._run_bookkeeper)]
+        self._helpers = [Child("admin", self._run_admin), Child("books", self._run_bookkeeper)]
         self._signals = 0
 
     def run(self, announce: Callable[[str, str], None]) -> None:
@@ -102,7 +103,11 @@ class _Supervisor:
     def _keep_running(self, children: list[Child]) -> None:
         for child in children:
             if (code := child.exit_code()) is not None:
-                log.error("the %s ended with %s; starting another", child.name, f"signal {-code}" if code < 0 else code)
+                log.error(
+                    "the %s process ended with %s; starting another",
+                    child.name,
+                    f"signal {-code}" if code < 0 else code,
+                )
                 self._vitals.server.restarts += 1
             if child.may_start:
                 child.start([*self._taps, *self._helpers])

@@ -13,6 +13,7 @@ from aiohttp import web
 from meter.billing.directory import Directory
 from meter.ledger.books import Books
 from meter.ledger.journal import Journal
+from meter.tap.acceptor import Acceptor
 from meter.tap.collector import Collector
 from meter.tap.gate import Gate
 from meter.tap.relay import Relay
@@ -21,7 +22,6 @@ from meter.tap.upstream import Upstream
 from meter.telemetry.vitals import TapVitals
 
 CHORE_SECONDS = 0.5
-BACKLOG = 8192
 MAX_HEADER_BYTES = 2**16
 # Longer than load balancers keep an idle connection, so that they are the ones to close it.
 CLIENT_KEEP_ALIVE_SECONDS = 650
@@ -62,7 +62,7 @@ class Worker:
             max_field_size=MAX_HEADER_BYTES,
             keepalive_timeout=CLIENT_KEEP_ALIVE_SECONDS,
         )
-        server = await asyncio.get_running_loop().create_server(protocol, sock=listener, backlog=BACKLOG)
+        acceptor = Acceptor(listener, protocol)
         # A chore that fails ends the process, and the supervisor starts another.
         async with asyncio.TaskGroup() as group:
             chores = [group.create_task(self._keep_time()), group.create_task(self._keep_journal())]
@@ -71,11 +71,11 @@ class Worker:
                 chores.append(group.create_task(collector.run(self._settings.collect_interval)))
             while not self._stop.is_set():
                 await asyncio.sleep(0.1)
-            await self._drain(server)
+            await self._drain(acceptor)
             for chore in chores:
                 chore.cancel()
 
-    async def _drain(self, server: asyncio.Server) -> None:
+    async def _drain(self, acceptor: Acceptor) -> None:
         relay = self._relay
         relay.draining = True
         for exchange in relay.exchanges:
@@ -83,7 +83,7 @@ class Worker:
         port_closes = monotonic() + self._settings.drain_delay
         while monotonic() < port_closes and not self._hurry.is_set():
             await asyncio.sleep(0.02)
-        server.close()
+        acceptor.close()
         deadline = monotonic() + self._settings.drain_timeout
         while True:
             # A connection that was just accepted gets a moment to send its request.
