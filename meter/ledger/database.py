@@ -15,6 +15,7 @@ from meter.ledger import schema
 
 LOCK_WAIT_SECONDS = 10
 _MIGRATION_LOCK = 0x6D65746572
+_META = sa.select(schema.meta.c.value).where(schema.meta.c.name == sa.bindparam("name"))
 
 # A peer that vanishes is noticed in half a minute, and not after TCP's quarter of an hour.
 _POSTGRES_DEFAULTS = {
@@ -94,7 +95,7 @@ class Ledger:
         if revision != schema.REVISION:
             self._migrate(revision)
         with self.reading() as connection:
-            if moved_to := connection.scalar(sa.select(schema.meta.c.value).where(schema.meta.c.name == "moved_to")):
+            if moved_to := connection.scalar(_META, {"name": "moved_to"}):
                 raise MeterError(f"the ledger at {self.address} was moved to {moved_to}; name that with --database")
             return read_meta(connection, "ledger_id")
 
@@ -147,7 +148,7 @@ def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
 
 
 def read_meta(connection: sa.Connection, name: str) -> str:
-    return str(connection.execute(sa.select(schema.meta.c.value).where(schema.meta.c.name == name)).scalar_one())
+    return str(connection.execute(_META, {"name": name}).scalar_one())
 
 
 def write_meta(connection: sa.Connection, name: str, value: str) -> None:

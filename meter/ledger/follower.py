@@ -18,6 +18,10 @@ BATCH_BYTES = 8 * 2**20
 
 _KINDS = {"ledger": (records.CLOSED, records.RESULT), "telemetry": (records.CLOSED, records.BOOKED)}
 _RECORD_START = re.compile(rb'(?=[0-9a-f]{8} [A-Z] \{"id":)')
+_ID_START = len(b'00000000 O {"id":"')
+
+_OpenCalls = dict[bytes, bytes]
+"""The last line of each call that is open, by its id."""
 
 
 class Follower:
@@ -25,6 +29,8 @@ class Follower:
 
     def __init__(self, journal: Path, name: str, on_damage: Callable[[bytes], None] = lambda damage: None) -> None:
         self._journal, self._name, self._kinds, self._on_damage = journal, name, _KINDS[name], on_damage
+        # For each writer, a cursor and what was open there, which saves reading each segment twice.
+        self._remembered: dict[Path, tuple[tuple[int, int], _OpenCalls]] = {}
 
     def follow(self, take: Callable[[list[Call]], None]) -> bool:
         """Hand over a batch of closed calls from each writer, and say whether more may be waiting.
@@ -55,19 +61,31 @@ class Follower:
                 data = data[: data.rfind(b"\n") + 1 or full * BATCH_BYTES]
                 if not data:
                     return False
-            calls = self._closed_calls(data)
+            still_open = self._open_at(writer, number, offset)
+            calls = self._closed_calls(data, still_open)
             if finished:
-                calls += _abandoned(writer, number, ahead[1:2])
+                calls += _abandoned(still_open, writer, ahead[1:2])
         if calls:
             take(calls)
         place = ((*ahead, records.FINISHED)[1], 0) if finished else (number, offset + len(data))
         with _unless_gone():
             _save_cursor(writer, self._name, *place)
+        if not finished:
+            self._remembered[writer] = place, still_open
         return full or finished
 
-    def _closed_calls(self, data: bytes) -> list[Call]:
+    def _open_at(self, writer: Path, number: int, offset: int) -> _OpenCalls:
+        place, still_open = self._remembered.pop(writer, (None, {}))
+        if place != (number, offset):
+            still_open = {}
+            for kind, line in _records(_read(writer, number, 0, offset)) if offset else ():
+                _track(still_open, kind, line)
+        return still_open
+
+    def _closed_calls(self, data: bytes, still_open: _OpenCalls) -> list[Call]:
         calls = []
         for kind, line in _records(data):
+            _track(still_open, kind, line)
             if kind is None:
                 self._on_damage(line)
             elif kind in self._kinds:
@@ -210,27 +228,26 @@ def _records(data: bytes) -> Iterator[tuple[bytes | None, bytes]]:
             yield from ((records.kind_of(part), part) for part in _RECORD_START.split(line) if part)
 
 
-def _lines_by_call(writer: Path, number: int) -> dict[str, bytes]:
-    """The last word on each call in a segment."""
-    lines = {}
-    for kind, line in _records(_read(writer, number)):
-        if kind:
-            with contextlib.suppress(ValueError):
-                lines[records.id_of(line)] = line
-    return lines
+def _id_in(line: bytes) -> bytes:
+    return line[_ID_START : line.find(b'"', _ID_START)]
 
 
-def _abandoned(writer: Path, number: int, successor: list[int]) -> list[Call]:
-    """The calls that a finished segment leaves open, and that the next one does not carry on."""
-    left_open = {id: line for id, line in _lines_by_call(writer, number).items() if line[9:10] == records.OPEN}
+def _track(still_open: _OpenCalls, kind: bytes | None, line: bytes) -> None:
+    if kind == records.OPEN:
+        still_open[_id_in(line)] = line
+    elif kind:
+        still_open.pop(_id_in(line), None)
+
+
+def _abandoned(left_open: _OpenCalls, writer: Path, successor: list[int]) -> list[Call]:
+    """Those of the calls that a finished segment leaves open which the next one does not carry on."""
     carried = _read(writer, successor[0]) if left_open and successor else b""
     # A segment opens with the calls that it carries, so this seldom reads far.
     for kind, line in _records(carried):
         if not left_open:
             break
         if kind:
-            with contextlib.suppress(ValueError):
-                left_open.pop(records.id_of(line), None)
+            left_open.pop(_id_in(line), None)
     calls = []
     for line in left_open.values():
         with contextlib.suppress(ValueError):
