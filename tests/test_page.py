@@ -202,6 +202,20 @@ def test_a_phone_never_scrolls_sideways(books, visit, tab):
         assert visit(path).evaluate("document.documentElement.scrollWidth") == 360, path
 
 
+def test_a_phone_breaks_no_choice_inside_a_word(books, visit, tab):
+    put(books, closed_call())
+    tab.set_viewport_size({"width": 360, "height": 700})
+    for path in ("/", "/calls"):
+        heights = visit(path).locator(".choices a").evaluate_all("found => found.map(link => link.offsetHeight)")
+        assert len(set(heights)) == 1, path
+
+
+def test_a_charges_total_stands_under_its_lines(books, visit):
+    put(books, closed_call(message_id="msg_1"))
+    costs = visit("/call?id=msg_1").locator(".charge .digits data").all()
+    assert (len(costs), len({cost.bounding_box()["x"] for cost in costs})) == (3, 1)
+
+
 def test_a_repriced_call_shows_both_charges(meter, books, visit, tmp_path):
     put(books, closed_call("2026-03-02", model="claude-unheard-of", message_id="msg_1"))
     (tmp_path / "prices.toml").write_text(NEW_RATES)
