@@ -33,15 +33,11 @@ def json_object(value: Record) -> bytes:
 
 def csv_table(fields: Sequence[str], rows: Iterable[Record]) -> Iterator[bytes]:
     """Fields whose names end in `_usd` are amounts; all other text is kept from running as a formula."""
-    amounts = [field.endswith("_usd") for field in fields]
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     writer.writerow(fields)
     for chunk in itertools.chain(_chunks(rows), [[]]):
-        writer.writerows(
-            [row[field] if amount else _cell(row[field]) for field, amount in zip(fields, amounts, strict=True)]
-            for row in chunk
-        )
+        writer.writerows(zip(*(_column(field, chunk) for field in fields), strict=True))
         if text := buffer.getvalue():
             yield text.encode()
         buffer.seek(0)
@@ -49,7 +45,7 @@ def csv_table(fields: Sequence[str], rows: Iterable[Record]) -> Iterator[bytes]:
 
 
 def tags_text(tags: Mapping[str, str]) -> str:
-    return ",".join(f"{name}={value}" for name, value in tags.items())
+    return ",".join([f"{name}={value}" for name, value in tags.items()])
 
 
 def short_count(count: int | None) -> str:
@@ -60,6 +56,17 @@ def short_count(count: int | None) -> str:
         if count >= size * 0.9995:
             return f"{count / size:.{0 if count >= 100 * size else 1}f}{unit}"
     return f"{count / 1000:.0f}k" if count >= 10**5 else f"{count:,}"
+
+
+def _column(field: str, rows: list[Record]) -> Iterable[object]:
+    """Most columns need no change, which is far quicker to see for a whole column than cell by cell."""
+    values = [row[field] for row in rows]
+    kinds = set(map(type, values)) - {type(None)}
+    if field.endswith("_usd") or kinds <= {int}:
+        return values
+    if kinds == {str} and {text[0] for text in values if text}.isdisjoint(_FORMULA_STARTS):
+        return values
+    return map(_cell, values)
 
 
 def _cell(value: object) -> object:

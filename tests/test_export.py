@@ -79,14 +79,15 @@ def test_memory_does_not_grow_with_the_ledger(meter, books, monkeypatch):
     assert peaks[1] < 1.5 * peaks[0]
 
 
-def test_the_bar_shows_only_on_a_terminal_and_counts_what_is_left_after_pruning(meter, books):
+def test_the_count_shows_only_on_a_terminal_and_counts_what_is_left_after_pruning(meter, books):
     put(books, *(closed_call(f"2026-03-0{day}") for day in range(1, 6)))
     prune(books.ledger, at("2026-03-03"))
     piped = run(meter, "export")
     assert piped.stderr == "Note: calls before 2026-03-03 were pruned, and are not listed\n"
     ours, terminal = pty.openpty()
     with open(ours, "rb", buffering=0) as screen:
-        done = subprocess.run([COMMAND, "export"], env=meter.env(), stdout=subprocess.PIPE, stderr=terminal, check=True)
-        assert b"3/3" in screen.read(2**16)
+        env = meter.env(TERM="xterm")
+        done = subprocess.run([COMMAND, "export"], env=env, stdout=subprocess.PIPE, stderr=terminal, check=True)
+        assert b"3 of 3 calls exported" in screen.read(2**16)
     os.close(terminal)
     assert done.stdout == piped.stdout_bytes

@@ -1,6 +1,9 @@
 """The `meter` command. Each command's module is imported only when it is used, to keep start-up short."""
 
+import gc
 import importlib
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import click
@@ -33,6 +36,17 @@ COMMANDS = {
 }
 
 
+@cache
+def _load(module: str) -> ModuleType:
+    """What is imported lives until exit, and searching it for garbage would take a third of a short command."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"meter.cli.{module}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _Meter(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -40,7 +54,7 @@ class _Meter(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"meter.cli.{COMMANDS[cmd_name]}"), cmd_name)
+        command: click.Command = getattr(_load(COMMANDS[cmd_name]), cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

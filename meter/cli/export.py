@@ -7,6 +7,7 @@ import click
 
 from meter import output
 from meter.billing.export import LINE_FIELDS, charge_lines, count_calls
+from meter.cli.counting import counting
 from meter.cli.options import format_option, warn, with_selection
 from meter.cli.printing import write
 from meter.ledger import listing
@@ -24,15 +25,13 @@ def export(books: Books, selection: Selection, lines: bool, format: str) -> None
     first = next(pages)
     if first.notice:
         warn(first.notice)
-    # Rows that go to the terminal would tear the bar.
-    watched = sys.stderr.isatty() and not sys.stdout.isatty()
-    count = count_calls(books.ledger, selection) if watched else 0
-    with click.progressbar(length=count, label="Calls", show_pos=True, hidden=not watched, file=sys.stderr) as bar:
+    # Rows that go to the terminal would tear the count.
+    with counting("calls exported", lambda: count_calls(books.ledger, selection), sys.stdout.isatty()) as advance:
 
         def rows(page: listing.Page | None) -> Iterator[output.Record]:
             while page:
                 yield from charge_lines(page) if lines else page.calls
-                bar.update(len(page.rows))
+                advance(len(page.rows))
                 page = next(pages, None)
 
         fields = LINE_FIELDS if lines else listing.CALL_FIELDS

@@ -143,7 +143,7 @@ def _stored(
     table, width = rollup.table, len(rollup.table.primary_key)
     if spans:
         query = table.select().where(table.c.span.in_(spans), table.c.start >= since, table.c.start < until)
-        for row in connection.execute(query):
+        for row in connection.execute(query).all():
             yield row[:width], row[width:]
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from meter.errors import BadInput, MeterError, NotFound
@@ -23,6 +24,7 @@ CALL_FIELDS = (
 LINE_FIELDS = ("model", "kind", "quantity", "rate_usd", "cost_usd", "basis")
 
 _CURSOR = re.compile(r"(\d{1,18})_([0-9a-f-]{36})")
+_stored_fields = attrgetter(*(name.removesuffix("_usd") for name in CALL_FIELDS))
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def page(ledger: Ledger, selection: Selection, limit: int, cursor: str | None = 
     with ledger.reading() as connection:
         where += selection.resolved(connection).on_rows(connection)
         query = calls.select().where(*where).order_by(time.desc(), calls.c.id.desc()).limit(limit + 1)
-        rows = list(map(Row._make, connection.execute(query)))
+        rows = list(map(Row._make, connection.execute(query).all()))
         names, cut = key_names(connection), pruned_before(connection)
     next_cursor = f"{rows[limit - 1].started_at}_{rows[limit - 1].id}" if len(rows) > limit else None
     notice = f"calls before {day_of(cut)} were pruned, and are not listed" if (selection.since or 0) < cut else None
@@ -116,14 +118,13 @@ def find(ledger: Ledger, id: str) -> dict[str, Any]:
 
 
 def call_json(row: Row, names: dict[str, str]) -> dict[str, Any]:
-    shown = {
-        "started_at": rfc3339(row.started_at),
-        "key": names.get(row.key, row.key) or None,
-        "customer": row.customer or None,
-        "tags": tags_of(row.tags),
-        "cost_usd": _usd(row.cost),
-    }
-    return {name: shown[name] if name in shown else getattr(row, name) for name in CALL_FIELDS}
+    call = dict(zip(CALL_FIELDS, _stored_fields(row), strict=True))
+    call["started_at"] = rfc3339(row.started_at)
+    call["key"] = names.get(row.key, row.key) or None
+    call["customer"] = row.customer or None
+    call["tags"] = tags_of(row.tags)
+    call["cost_usd"] = _usd(call["cost_usd"])
+    return call
 
 
 def line_json(line: Line) -> dict[str, Any]:

@@ -168,7 +168,7 @@ class _Summer:
             columns = [sa.literal_column(f"({time} + {offset}) / {self._width}"), *columns]
         query = sa.select(*columns, *measures).where(*where).group_by(*columns).limit(MAX_GROUPS + 1)
         period = (start_of_month(since + offset) if self._period else 0, 0)
-        for row in self._connection.execute(query):
+        for row in self._connection.execute(query).all():
             values, sums = row[: len(columns)], row[len(columns) :]
             if self._width:
                 local, values = values[0] * self._width, values[1:]

@@ -118,7 +118,7 @@ def _write(ledger: Ledger, changes: list[_Change]) -> list[_Change]:
     with amending(ledger) as connection:
         # By id alone: with a condition on time, the database might scan that index.
         same_ids = calls.select().where(calls.c.id.in_([old.id for old, _ in changes]))
-        stored, cut = set(map(tuple, connection.execute(same_ids))), pruned_before(connection)
+        stored, cut = set(map(tuple, connection.execute(same_ids).all())), pruned_before(connection)
         fresh = [change for change in changes if change.old in stored and change.old.started_at >= cut]
         if len(fresh) < len(changes):
             differences = _differences(fresh)
