@@ -100,6 +100,8 @@ def test_in_front_of_a_server_a_call_is_billed_once_and_keeps_its_labels(run, ta
     assert "$0.0105" in done.stderr
     call = tap.call()
     assert (call["customer"], call["tags"], call["cost_usd"]) == ("acme", {"a": "1"}, "0.0105")
+    twice = run("--data-dir", tap.data_dir, *python("call()"), ANTHROPIC_BASE_URL=tap.url)
+    assert twice.returncode == 2 and "book each call twice" in twice.stderr and tap.call() == call
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])

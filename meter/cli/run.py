@@ -51,6 +51,10 @@ def run(data_dir: Path | None, database: str | None, prices_file: Path | None, c
     books = Books.as_last_served(folder, database, prices_file)
     context.call_on_close(books.ledger.close)
     books.prices  # noqa: B018  A mistake in the price file must show before anything is spent.
+    with books.folder.lock("server") as unserved:
+        if not unserved and os.environ.get(BASE_URL):
+            problem = f"a server is using it, and {BASE_URL} may lead there, which would book each call twice"
+            raise BadInput("data-dir", f"{problem}; leave the option out, or name another folder")
     books.folder.claim(books.database, books.ledger.prepare())
     tap = PrivateTap(books, TapSettings(upstream, run_id=run_id))
 
