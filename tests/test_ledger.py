@@ -146,3 +146,9 @@ def test_writers_side_by_side_do_not_deadlock(books):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
     assert report(books.ledger, ALL_TIME, ["key", "model"]).total["requests"] == 1200
+
+
+def test_more_hours_than_one_query_names(books):
+    first = at("2026-01-01")
+    put(books, *(closed_call(first + hour * HOUR) for hour in range(2100)))
+    assert [row["requests"] for row in report(books.ledger, ALL_TIME, ["hour"]).rows] == [1] * 2100

@@ -79,6 +79,11 @@ class Ledger:
             connect_args = {"prepare_threshold": None}
             self.engine = sa.create_engine(with_defaults, connect_args=connect_args, pool_pre_ping=True, **options)
 
+    @property
+    def is_absent(self) -> bool:
+        """Whether using it would make a new SQLite file."""
+        return self.is_sqlite and not os.path.exists(self.address)
+
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
         """A transaction that sees the ledger as of one moment."""
         return self._transaction("BEGIN" if self.is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")

@@ -1,8 +1,10 @@
 """Totals of calls by any grouping, exact in any time zone."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta, timezone
+from itertools import pairwise
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,7 +12,7 @@ import sqlalchemy as sa
 from meter.errors import BadInput
 from meter.ledger import schema
 from meter.ledger.database import Ledger
-from meter.ledger.rollups import BY_ALL, BY_KEY, BY_MODEL, FAILED_OUTCOMES, MONTH, Key, Rollup
+from meter.ledger.rollups import BY_ALL, BY_KEY, BY_MODEL, FAILED_OUTCOMES, MONTH, Key
 from meter.ledger.rows import amount
 from meter.ledger.schema import MEASURES, MONEY_FIELDS, TOKEN_FIELDS, calls
 from meter.ledger.selection import ROW_DIMENSIONS, TAG_NAME, Column, Selection, key_names, tag_column
@@ -35,6 +37,7 @@ CAVEATS = {
 }
 
 _SUMS = (*MEASURES, "outstanding_batches")
+_STARTS_IN_A_QUERY = 1_000
 _LABELS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
 
 
@@ -122,13 +125,15 @@ class _Summer:
     def sum_range(self, since: int, until: int) -> None:
         any_outstanding = self._connection.scalar(_OUTSTANDING.limit(1)) is not None
         for start, end, offset in self._stretches(since, until):
-            spans = [span for span in (self._rollup.spans if self._rollup else ()) if self._fits(span, offset)]
-            for span, piece_start, piece_end in cover(start, end, spans):
+            starts: dict[int, list[int]] = defaultdict(list)
+            for span, piece_start, piece_end in self._pieces(start, end, offset):
                 if span == ROWS:
                     require_detail(self._connection, piece_start)
                     self._sum_rows(_ROW_MEASURES, piece_start, piece_end, offset)
-                elif self._rollup:
-                    self._sum_rollup(self._rollup, span, piece_start, piece_end, offset)
+                else:
+                    starts[span] += range(piece_start, piece_end, span)
+            if self._rollup:
+                self._sum_rollup(self._rollup.table, starts, offset)
             if any_outstanding:
                 self._sum_rows(_BATCH_MEASURES, start, end, offset, calls.c.id.in_(_OUTSTANDING))
 
@@ -144,14 +149,26 @@ class _Summer:
         else:
             yield since, until, 0
 
-    def _fits(self, span: int, offset: int) -> bool:
-        return span != MONTH and (self._width is None or not (self._width % span or offset % span))
+    def _pieces(self, since: int, until: int, offset: int) -> Iterator[tuple[int, int, int]]:
+        """No rollup row that is used may lie across two periods."""
+        spans = [span for span in self._rollup.spans if span != MONTH] if self._rollup else []
+        if self._width == DAY and spans:
+            midnights = range(since + DAY - (since + offset) % DAY, until, DAY)
+            for start, end in pairwise([since, *midnights, until]):
+                yield from cover(start, end, spans)
+        else:
+            fitting = [span for span in spans if not self._width or not (self._width % span or offset % span)]
+            yield from cover(since, until, fitting)
 
-    def _sum_rollup(self, rollup: Rollup, span: int, since: int, until: int, offset: int) -> None:
-        table = rollup.table
-        conditions = [*in_piece(table, span, since, until), *self._selection.on_rollup(table)]
+    def _sum_rollup(self, table: sa.Table, starts: dict[int, list[int]], offset: int) -> None:
+        """Naming each start, and not their range, lets the primary key skip what a filter leaves out."""
+        columns: list[Column] = [table.c[name] for name in self.dimensions]
         measures: list[Column] = [sa.func.sum(table.c[name]) for name in MEASURES]
-        self._sum([table.c[name] for name in self.dimensions], table.c.start, measures, conditions, since, offset)
+        for span, moments in starts.items():
+            for first in range(0, len(moments), _STARTS_IN_A_QUERY):
+                some = moments[first : first + _STARTS_IN_A_QUERY]
+                conditions = [table.c.span == span, table.c.start.in_(some), *self._selection.on_rollup(table)]
+                self._sum(columns, table.c.start, measures, conditions, some[0], offset)
 
     def _sum_rows(self, measures: list[Column], since: int, until: int, offset: int, *only: Column) -> None:
         columns = [
