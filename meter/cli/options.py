@@ -76,6 +76,8 @@ def with_books(command: Command) -> Command:
     def opened(data_dir: Path | None, database: str | None, prices_file: Path | None, **others: Any) -> Any:
         books = Books.as_last_served(data_dir, database, prices_file)
         click.get_current_context().call_on_close(books.ledger.close)
+        if books.ledger.is_absent:
+            warn(f"there was no ledger at {books.ledger.address}, so this is a new one; --data-dir names another")
         if warning := catch_up(books):
             warn(warning)
         return command(books=books, **others)

@@ -43,7 +43,7 @@ def print_table(
     lines = [click.style(_line(heads, widths, numbers_from), bold=True), rule]
     lines += [_line(row, widths, numbers_from) for row in body]
     if total:
-        lines[-1:] = [rule, click.style(lines[-1], bold=True)]
+        lines[-1:] = [*[rule] * (len(body) > 1), click.style(lines[-1], bold=True)]
     click.echo("\n".join(lines), err=err)
 
 
@@ -51,6 +51,8 @@ def plain(value: object) -> str:
     """Callers' text must not reach the terminal as escape codes."""
     if value is None:
         return "-"
+    if type(value) is bool:
+        return str(value).lower()
     text = f"{value:,}" if type(value) is int else output.tags_text(value) if isinstance(value, dict) else str(value)
     return text if text.isprintable() else "".join(char if char.isprintable() else "\ufffd" for char in text)
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from meter import output
+from meter.billing.statement import dollars
 from meter.cli.options import format_option, warn, with_books, with_selection
 from meter.cli.printing import plain, print_rows, print_table, write
 from meter.ledger import listing
@@ -108,10 +109,10 @@ def print_charge(lines: list[dict[str, Any]], cost: str | None) -> None:
     notes = list(dict.fromkeys(line["basis"] for line in lines))
     rows = [
         [line["model"], f"{line['kind']} [{notes.index(line['basis']) + 1}]", line["quantity"]]
-        + [f"${line[name]}" if line[name] else "?" for name in ("rate_usd", "cost_usd")]
+        + [dollars(line[name]) if line[name] else "?" for name in ("rate_usd", "cost_usd")]
         for line in lines
     ]
-    total = ["total", "", "", "", f"${cost}" if cost else "unpriced"]
+    total = ["total", "", "", "", dollars(cost) if cost else "unpriced"]
     print_table(["model", "kind", "quantity", "rate", "cost"], rows, total, numbers_from=2)
     for number, note in enumerate(notes, 1):
         click.echo(f"[{number}] {plain(note)}")

@@ -27,7 +27,7 @@ def _with_existing_books(command: Command) -> Command:
     @functools.wraps(opened)
     def checked(**options: Any) -> Any:
         ledger = Books.as_last_served(options["data_dir"], options["database"], None).ledger
-        if ledger.is_sqlite and not Path(ledger.address).exists():
+        if ledger.is_absent:
             raise MeterError(f"there is no ledger at {ledger.address}; name one with --data-dir or --database")
         return opened(**options)
 
