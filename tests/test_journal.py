@@ -97,6 +97,7 @@ def test_any_history_yields_each_call_once(steps, random):
     with tempfile.TemporaryDirectory() as name:
         folder, still_open, wanted = Path(name), [], {}
         journal, seen = Journal(folder), {follower: [] for follower in records.FOLLOWERS}
+        lasting = {follower: Follower(folder, follower) for follower in records.FOLLOWERS}
         for step in [*steps, "die"]:
             if step == "open":
                 still_open.append(open_call(journal))
@@ -108,7 +109,7 @@ def test_any_history_yields_each_call_once(steps, random):
                 journal.tend()
             elif step == "follow":
                 follower = random.choice(records.FOLLOWERS)
-                Follower(folder, follower).follow(seen[follower].extend)
+                random.choice([lasting[follower], Follower(folder, follower)]).follow(seen[follower].extend)
                 sweep(folder)
             elif step == "die":
                 journal.close()
@@ -133,7 +134,8 @@ def test_damage_costs_only_the_records_that_it_touches(place, noise, torn):
         taken = followed(folder, damage=damage)
         intact = [call for call, line in zip(calls, lines, strict=True) if line in spoilt]
         assert all(call in calls for call in taken) and all(call in taken for call in intact)
-        assert all(any(piece in line for line in (*lines, *damage)) for piece in spoilt.split(b"\n") if len(piece) < 9)
+        accounted_for = [*(records.to_line(records.CLOSED, call)[:-1] for call in taken), *damage]
+        assert sum(map(len, accounted_for)) == len(spoilt.replace(b"\n", b""))
         assert len(taken) == 2 or damage or spoilt.rstrip(b"\n") in (b"", lines[0][:-1])
 
 

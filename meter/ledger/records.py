@@ -30,13 +30,6 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Call).decode
 
 
-class _Identified(msgspec.Struct, gc=False):
-    id: str
-
-
-_decode_id = msgspec.json.Decoder(_Identified).decode
-
-
 def to_line(kind: bytes, call: Call) -> bytes:
     body = kind + b" " + _encode(call)
     return b"%08x %b\n" % (zlib.crc32(body), body)
@@ -49,10 +42,6 @@ def kind_of(line: bytes) -> bytes | None:
 
 def call_of(line: bytes) -> Call:
     return _decode(line[11:])
-
-
-def id_of(line: bytes) -> str:
-    return _decode_id(line[11:]).id
 
 
 def segment_path(writer: Path, number: int) -> Path:

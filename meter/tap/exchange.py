@@ -41,15 +41,6 @@ _SENT = {keep_alive: _AlreadySent(keep_alive) for keep_alive in (False, True)}
 class Exchange:
     """Each chunk is metered and then written to the client, within the callback that received it."""
 
-    edit: Edit | None = None
-
-    _connection: Connection | None = None
-    _inflater: Inflater | None = None
-    _failure: Refusal | None = None
-    _wake: asyncio.Future[None] | None = None
-    _head = b""
-    _chunked = _ends_by_closing = _replying = _ended = _client_is_behind = False
-
     def __init__(
         self, request: web.BaseRequest, metering: Metering, not_sent_down: frozenset[bytes], drain: bool
     ) -> None:
@@ -59,6 +50,13 @@ class Exchange:
         self._client = request.transport
         self._not_sent_down = not_sent_down
         self._drain = drain
+        self.edit: Edit | None = None
+        self._connection: Connection | None = None
+        self._inflater: Inflater | None = None
+        self._failure: Refusal | None = None
+        self._wake: asyncio.Future[None] | None = None
+        self._head = b""
+        self._chunked = self._ends_by_closing = self._replying = self._ended = self._client_is_behind = False
 
     def send(self, connection: Connection, head: bytes, body: bytes, more: bool = False) -> None:
         self._connection, self.metering.sent = connection, True

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -37,14 +38,13 @@ class Gate:
         """Set the call's key and the key's own customer, or refuse a key that is not admitted."""
         known = self._directory.known
         for secret in headers.credentials(fields):
-            digest = keys.digest(secret)
-            fingerprint = digest[: keys.FINGERPRINT_LENGTH]
+            digest, fingerprint, hint = _marks_of(secret)
             key = known.keys.get(fingerprint)
             if self._issued_only and not (key and hmac.compare_digest(key.secret_hash or "", digest)):
                 continue
             familiar = key is not None or fingerprint in known.budgeted_keys
             if familiar or not call.key:
-                call.key, call.key_hint = fingerprint, keys.hint(secret)
+                call.key, call.key_hint = fingerprint, hint
                 call.customer = key.customer or "" if key else ""
             if familiar:
                 return
@@ -118,3 +118,9 @@ class Gate:
         while not is_final(answer := await self.ask_ledger(question, *arguments)) and monotonic() < deadline:
             await asyncio.sleep(0.15)
         return answer
+
+
+@lru_cache(512)
+def _marks_of(secret: bytes) -> tuple[str, str, str | None]:
+    digest = keys.digest(secret)
+    return digest, digest[: keys.FINGERPRINT_LENGTH], keys.hint(secret)

@@ -19,17 +19,15 @@ log = logging.getLogger(__name__)
 class Metering:
     """No method raises, whatever the reply holds. The first ending stands, and later ones are ignored."""
 
-    prompt_bytes = 0
-    client_left = False
-    sent = False
-    """Whether any of the request has gone upstream, so that it may have cost money."""
-
-    _reader: Reader | None = None
-    _inflater: Inflater | None = None
-
     def __init__(self, journal: Journal, call: Call, route: Route) -> None:
         self.call = call
         self.route = route
+        self.prompt_bytes = 0
+        self.client_left = False
+        self.sent = False
+        """Whether any of the request has gone upstream, so that it may have cost money."""
+        self._reader: Reader | None = None
+        self._inflater: Inflater | None = None
         self._journal = journal
         self._began = monotonic()
 

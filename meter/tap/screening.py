@@ -1,18 +1,18 @@
 """Tenants share one account, so their requests must not point at its other data, or bill someone else."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import stringzilla
 
 from meter.tap.refusal import Refusal
 from meter.wire.reader import UNREADABLE
 from meter.wire.request import batch_entries
 
 # A field of these names shows in the bytes as it is, unless one of its characters is escaped.
-_SUSPECT = re.compile(rb'"(?:file_ids?|container|billing_policy|thread)"|\\u00[5-7]')
+_SUSPECT = (b'"file_id', b'"container"', b'"billing_policy"', b'"thread"', b"\\u005", b"\\u006", b"\\u007")
 # Free-form JSON that belongs to the caller's own tools and formats.
 _OPAQUE = frozenset({"input", "input_schema", "input_examples", "parameters", "schema", "json_schema", "metadata"})
 # A code run's result names the files that it made, and goes back in the next turn.
@@ -24,13 +24,13 @@ def screen(body: bytes, batch: bool) -> set[str]:
     """Refuses what no tenant may send, and returns the containers that the request names."""
     if (body[:1] != b"{" and body.lstrip()[:1] != b"{") or b"\0" in body[:4]:
         raise Refusal(400, "the request body must be a JSON object in UTF-8")
-    if not _SUSPECT.search(body):
+    if not _is_suspect(body):
         return set()
     try:
         if batch:
             _refuse_repeats_in_batch(body)
         parts = [bytes(entry) for entry in batch_entries(body)] if batch else [body]
-        containers = {id for part in parts if _SUSPECT.search(part) for id in _screen_request(_parse(part))}
+        containers = {id for part in parts if _is_suspect(part) for id in _screen_request(_parse(part))}
     except UNREADABLE:
         raise Refusal(400, "the request body is not the JSON that this endpoint takes") from None
     if len(containers) > _MAX_CONTAINERS:
@@ -49,6 +49,11 @@ def asking_for_usage(body: bytes) -> bytes | None:
         return msgspec.json.encode({**fields, "stream_options": {**options, "include_usage": True}})
     except (*UNREADABLE, AttributeError):
         raise Refusal(400, "the request body is not the JSON that this endpoint takes") from None
+
+
+def _is_suspect(body: bytes) -> bool:
+    # On a long prompt, a regular expression would cost as much as all the rest of the call.
+    return any(stringzilla.contains(body, mark) for mark in _SUSPECT)
 
 
 def _parse(body: bytes) -> Any:

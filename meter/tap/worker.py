@@ -1,6 +1,7 @@
 """One tap process, from its first call to the end of its drain."""
 
 import asyncio
+import gc
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ from meter.telemetry.vitals import TapVitals
 
 CHORE_SECONDS = 0.5
 MAX_HEADER_BYTES = 2**16
+# At Python's 700, looking for cycles takes a tenth of the time when thousands of streams are open.
+OBJECTS_BETWEEN_COLLECTIONS = 10_000
 # Longer than load balancers keep an idle connection, so that they are the ones to close it.
 CLIENT_KEEP_ALIVE_SECONDS = 650
 
@@ -47,6 +50,7 @@ class Worker:
         self._relay = Relay(settings, upstream, self._journal, self._gate, vitals)
 
     def run(self, listener: socket.socket, collects_batches: bool) -> None:
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         # Not closed: that would wait for threads that a hanging database may hold, and the process is ending.
         loop = aiofastnet.loop_factory(uvloop.new_event_loop)()
         loop.run_until_complete(self._serve(listener, collects_batches))

@@ -89,7 +89,7 @@ class ChatReader(Reader):
                 self.stop_reason = storable(choice.finish_reason)
             if choice.error is not None:
                 self._read_error(choice.error)
-        if output := self._merge_usage(chunk.usage).get("completion_tokens"):
+        if output := self._merge_usage(chunk.usage).get("completion_tokens") if chunk.usage else None:
             self._count_output(output)
         if output is not None:
             self._counts_are_final = not (self._content_bytes or self._tool_calls)

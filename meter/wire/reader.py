@@ -1,6 +1,7 @@
 """What the readers of both dialects share: the facts they yield, and framing with limits."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -25,6 +26,7 @@ _STATUS_ERRORS = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+_decode_usage: Callable[[bytes], dict[str, Any] | None] = msgspec.json.Decoder(dict[str, Any] | None).decode
 
 
 def error_type_for(status: int) -> str:
@@ -41,29 +43,20 @@ class Reader(ABC):
     `feed` and `finish` raise one of `UNREADABLE` when nothing more can be learnt from the reply.
     """
 
-    # Defaults live on the class, so that a reader costs nothing to set up.
-    message_id: str | None = None
-    model: str | None = None
-    stop_reason: str | None = None
-    error_type: str | None = None
-    container_id: str | None = None
-    reported: dict[str, Any] | None = None
-    started = False
-    ended = False
-    has_content = False
-    has_text = False
-    news = False
-    """Set when a fact has changed; whoever notes the facts clears it."""
-    bad_events = 0
-    unnamed_error = "api_error"
-
-    _counts_are_final = False
-    _output_counted = 0
-    _content_bytes = 0
-    _tool_calls = 0
-    _events = 0
-
     def __init__(self, stream: bool) -> None:
+        self.message_id: str | None = None
+        self.model: str | None = None
+        self.stop_reason: str | None = None
+        self.error_type: str | None = None
+        self.container_id: str | None = None
+        self.reported: dict[str, Any] | None = None
+        self.started = self.ended = self.has_content = self.has_text = False
+        self.news = False
+        """Set when a fact has changed; whoever notes the facts clears it."""
+        self.bad_events = 0
+        self.unnamed_error = "api_error"
+        self._counts_are_final = False
+        self._output_counted = self._content_bytes = self._tool_calls = self._events = 0
         self._framer = Framer() if stream else None
         self._body = bytearray()
 
@@ -128,10 +121,9 @@ class Reader(ABC):
         """Counts are running totals: each replaces the one held, unless it is null."""
         if len(raw) > MAX_USAGE_BYTES:
             raise Unreadable("the usage object is too large")
-        fields = msgspec.json.decode(raw, type=dict[str, Any] | None) if raw else None
-        if not fields:
+        if not (raw and (fields := _decode_usage(text := bytes(raw)))):
             return {}
-        if bytes(raw).count(b"[") + bytes(raw).count(b"{") > 32 and _depth(fields) > 16:
+        if text.count(b"[") + text.count(b"{") > 32 and _depth(fields) > 16:
             raise Unreadable("the usage object is nested too deeply")
         if self.reported is not None:
             fields = {name: value for name, value in fields.items() if value is not None}

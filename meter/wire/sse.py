@@ -27,6 +27,8 @@ class Framer:
         self._begun = self._after_cr = self._overflowed = False
 
     def feed(self, chunk: bytes) -> list[Event]:
+        if self.between_events and chunk.endswith(b"\n\n") and b"\r" not in chunk:
+            return list(filter(None, map(self._parse, _BLANK_LINES.split(chunk)[:-1])))
         if not self._begun:
             chunk = bytes(self._pending) + chunk
             if len(chunk) < len(_BOM) and _BOM.startswith(chunk):
@@ -49,7 +51,7 @@ class Framer:
             blocks[0] = b"" if self._overflowed else bytes(pending) + blocks[0]
             pending.clear()
             self._overflowed = False
-        events = [event for block in blocks if (event := self._parse(block))]
+        events = list(filter(None, map(self._parse, blocks)))
         pending += rest if pending or self._overflowed else rest.lstrip(b"\n")
         if len(pending) > self._limit + 1:
             self.skipped += not self._overflowed
