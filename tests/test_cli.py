@@ -62,6 +62,7 @@ def test_a_busy_port(meter, option):
         ((*SERVE, "--upstream=http://127.0.0.1:port"), "upstream: must be a URL like https://"),
         ((*SERVE, "--upstream=http://me:hunter2@127.0.0.1:9"), "upstream: takes a host, a port and a path prefix"),
         ((*SERVE, "--database=mysql://me:hunter2@127.0.0.1:9/meter"), "must look like postgresql://"),
+        ((*SERVE, "--database=sqlite:////no/such/x.db"), "database: there is no folder /no/such"),
         (("report", "--database=ledger.db"), "must look like postgresql://"),
         (("report", f"--database={DEAD_DATABASE}"), "postgresql://meter@127.0.0.1:9/meter: Connection refused"),
         ((*SERVE, "--admin-host=0.0.0.0"), "0.0.0.0 is not a loopback address, so it needs METER_ADMIN_TOKEN"),

@@ -168,6 +168,7 @@ def test_a_json_reply_is_given_back_and_charged_like_its_stream(saved):
         (WHOLE.replace(STOP, DONE), "[DONE] came where", "OpenAI"),
         (WHOLE + DONE, "[DONE] came where", "OpenAI"),
         (WHOLE.replace(b"event: ping\n", b""), "no `event:` line", "relay"),
+        (start() + block() + delta("Hi").replace(b"data:", b"> data:") + ENDING, "not part of any event", "prefix"),
         (WHOLE + WHOLE, "events after the end", "several replies"),
         (b'{"type":"error","error":{"type":"authentication_error"}}', "reply is an error", "key"),
         (CHAT_OPENING, "no finish reason", "connection was cut"),

@@ -19,6 +19,7 @@ MAX_FILE_BYTES = MAX_JSON_BYTES
 
 _HEAD = re.compile(rb"(HTTP/[\d.]+ \d{3}.*)((?:\n.+)*+)\n*")
 _REQUEST_ID = re.compile(rb"^(?:x-)?request-id: *(.*)", re.MULTILINE | re.IGNORECASE)
+_STRAY_LINE = re.compile(rb"^(?!(?:event|data|id|retry)?(?::|$)).{1,40}", re.MULTILINE)
 _CHAT = re.compile(rb'(?<!\\)"choices" *:')
 
 
@@ -70,6 +71,10 @@ def _of_stream(body: bytes) -> Account:
         account.take_event(name.decode(), data)
     if framer.skipped:
         account.problems["an event was too large to read"] = "the blank lines between events were lost"
+    # The last line may just be cut short, which is named as such.
+    if stray := _STRAY_LINE.search(body.rpartition(b"\n")[0]):
+        what = f"a line is not part of any event: {stray[0].decode(errors='replace')!r}"
+        account.problems[what] = "it was wrapped, coloured or given a prefix when it was saved; what it held is missing"
     account.end_stream()
     return account
 

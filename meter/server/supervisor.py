@@ -176,6 +176,8 @@ def _first_contact(books: Books) -> str | None:
     def give_up(*_: object) -> None:
         raise Unavailable("no answer")
 
+    if books.ledger.is_sqlite and not os.path.isdir(folder := os.path.dirname(books.ledger.address)):
+        raise BadInput("database", f"there is no folder {folder}")
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(FIRST_CONTACT_SECONDS)
     try:
