@@ -1,6 +1,6 @@
 """Mix faults under load, and check the ledger against the simulated upstream's own record.
 
-    python -m tests.campaign --calls 200000 --faults 200 [--postgres --meters 3] [--seed 1]
+    python -m tests.campaign --calls 200000 --faults 200 [--postgres --meters 3] [--outage 180] [--seed 1]
 
 The seed fixes the order of faults and the shape of each call; the timing is the machine's.
 """
@@ -38,8 +38,18 @@ IDLE_TIMEOUT = 4
 MODELS = ("claude-sonnet-4-6", "claude-haiku-4-5", "claude-opus-5-5")
 # How each call goes, and how often.
 SHAPES = {
-    "json": 4000, "stream": 4000, "slow stream": 700, "vanish": 200, "trickle": 20, "never read": 20,
-    "overload": 200, "overload_in_stream": 200, "cut": 200, "garbage": 50, "stall": 4, "bomb": 2,
+    "json": 4000,
+    "stream": 4000,
+    "slow stream": 700,
+    "vanish": 200,
+    "trickle": 20,
+    "never read": 20,
+    "overload": 200,
+    "overload_in_stream": 200,
+    "cut": 200,
+    "garbage": 50,
+    "stall": 4,
+    "bomb": 2,
 }
 
 
@@ -50,6 +60,8 @@ class Plan:
     seed: int = 1
     postgres: bool = False
     meters: int = 1
+    outage: int = 0
+    """Seconds for which the database is out of use, under load, before the other faults and their calls."""
     sabotage: str = ""
     """Python for each meter to run as it starts, to show that the campaign can fail."""
 
@@ -201,8 +213,11 @@ class Campaign:
         kinds, load = self.kinds_of_fault(), self.load
         deck = itertools.chain.from_iterable(self._chance.sample(list(kinds), len(kinds)) for _ in itertools.count())
         try:
+            with kinds["database stopped" if self._postgres else "database locked"](self.meters[0]):
+                time.sleep(self.plan.outage)
+            first, between = len(load.usage_seen), 0.8 * self.plan.calls / self.plan.faults
             for number, name in zip(range(1, self.plan.faults + 1), deck, strict=False):
-                self._wait_for_calls(max(len(load.usage_seen) + 20, 0.8 * self.plan.calls * number / self.plan.faults))
+                self._wait_for_calls(max(len(load.usage_seen) + 20, first + between * number))
                 with kinds[name](self._chance.choice(self.meters)):
                     time.sleep(self._chance.uniform(0.1, 1))
                 self.done[name] += 1
@@ -210,7 +225,7 @@ class Campaign:
                 eventually(caught_up_check(meter.data_dir / "journal"), 120)
             self._wait_for_calls(len(load.usage_seen) + self.plan.calls / 10)
             before = self._resources()
-            self._wait_for_calls(max(self.plan.calls, len(load.usage_seen) + self.plan.calls / 10))
+            self._wait_for_calls(len(load.usage_seen) + self.plan.calls / 10)
             return before, self._resources()
         finally:
             load.finished = True
@@ -320,7 +335,7 @@ def run(plan):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for option, default in (("calls", 200_000), ("faults", 200), ("seed", 1), ("meters", 1)):
+    for option, default in (("calls", 200_000), ("faults", 200), ("seed", 1), ("meters", 1), ("outage", 0)):
         parser.add_argument(f"--{option}", type=int, default=default)
     parser.add_argument("--postgres", action="store_true")
     result = run(Plan(**vars(parser.parse_args())))

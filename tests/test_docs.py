@@ -210,3 +210,13 @@ def test_the_quick_start(meter, tmp_path):
     cost = Decimal(call.usage["input_tokens"] + 5 * call.usage["output_tokens"]) / 10**6
     name, calls, *_, shown = printed.splitlines()[-1].split()
     assert (name, calls, Decimal(shown.removeprefix("$"))) == ("total", "1", cost)
+
+
+def test_each_row_of_the_fault_table_names_a_test_that_exists():
+    rows = [
+        line.split("|")[-2].strip()
+        for line in (ROOT / "docs/faults.md").read_text().splitlines()
+        if line.count("|") == 6
+    ][2:]
+    source = "".join((ROOT / f"tests/test_{name}.py").read_text() for name in ("faults", "relay"))
+    assert len(rows) > 20 and not [name for name in rows if f"def {name.strip('`')}(" not in source]
