@@ -10,6 +10,7 @@ import click
 
 from meter import __version__
 from meter.errors import BadInput, MeterError
+from meter.garbage import uncollected
 
 # A command's name, and the module in this package that has it under that name.
 COMMANDS = {
@@ -39,12 +40,10 @@ COMMANDS = {
 @cache
 def _load(module: str) -> ModuleType:
     """What is imported lives until exit, and searching it for garbage would take a third of a short command."""
-    gc.disable()
-    try:
-        return importlib.import_module(f"meter.cli.{module}")
-    finally:
+    with uncollected():
+        loaded = importlib.import_module(f"meter.cli.{module}")
         gc.freeze()
-        gc.enable()
+    return loaded
 
 
 class _Meter(click.Group):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from meter.errors import MeterError
+from meter.garbage import uncollected
 from meter.ledger import records
 from meter.ledger.booking import book, release_stale_holds
 from meter.ledger.books import Books
@@ -35,9 +36,11 @@ class Bookkeeper:
         self._journal: Journal | None = None
 
     def drain(self, followers: Sequence[str]) -> None:
-        while self._follower.follow(self.take):
+        more = True
+        while more:
+            with uncollected():
+                more = self._follower.follow(self.take)
             sweep(self._books.folder.journal, followers)
-        sweep(self._books.folder.journal, followers)
 
     def run(self, stop: threading.Event) -> None:
         """Keep the books until `stop` is set, through any outage; then try once more."""

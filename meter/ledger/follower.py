@@ -15,11 +15,15 @@ from meter.ledger.call import Call
 from meter.ledger.times import SECOND, now
 
 BATCH_BYTES = 8 * 2**20
+BATCH_CALLS = 4_000
+"""A backlog's segments are joined until a batch has this many, as each batch rewrites the same rollup rows."""
 
 _KINDS = {"ledger": (records.CLOSED, records.RESULT), "telemetry": (records.CLOSED, records.BOOKED)}
 _RECORD_START = re.compile(rb'(?=[0-9a-f]{8} [A-Z] \{"id":)')
 _ID_START = len(b'00000000 O {"id":"')
 
+_Place = tuple[int, int]
+"""A segment's number and an offset in it."""
 _OpenCalls = dict[bytes, bytes]
 """The last line of each call that is open, by its id."""
 
@@ -30,7 +34,7 @@ class Follower:
     def __init__(self, journal: Path, name: str, on_damage: Callable[[bytes], None] = lambda damage: None) -> None:
         self._journal, self._name, self._kinds, self._on_damage = journal, name, _KINDS[name], on_damage
         # For each writer, a cursor and what was open there, which saves reading each segment twice.
-        self._remembered: dict[Path, tuple[tuple[int, int], _OpenCalls]] = {}
+        self._remembered: dict[Path, tuple[_Place, _OpenCalls]] = {}
 
     def follow(self, take: Callable[[list[Call]], None]) -> bool:
         """Hand over a batch of closed calls from each writer, and say whether more may be waiting.
@@ -44,35 +48,42 @@ class Follower:
         return more
 
     def _follow_writer(self, writer: Path, take: Callable[[list[Call]], None]) -> bool:
+        calls: list[Call] = []
         with _unless_gone():
-            # In this order: once the writer is dead or has moved on, what is read next is all there is.
-            dead = _is_dead(writer)
-            number, offset = _cursor(writer, self._name)
-            ahead = [n for n in _segments(writer) if n >= number and (dead or n != records.SPARE)]
-            if not ahead:
-                if dead and number != records.FINISHED:
-                    _save_cursor(writer, self._name, records.FINISHED, 0)
-                return False
-            number, offset = ahead[0], offset if ahead[0] == number else 0
-            data = _read(writer, number, offset, BATCH_BYTES)
-            full = len(data) == BATCH_BYTES
-            finished = not full and (dead or len(ahead) > 1)
-            if not finished:
-                data = data[: data.rfind(b"\n") + 1 or full * BATCH_BYTES]
-                if not data:
-                    return False
-            still_open = self._open_at(writer, number, offset)
-            calls = self._closed_calls(data, still_open)
-            if finished:
-                calls += _abandoned(still_open, writer, ahead[1:2])
+            place = saved = _cursor(writer, self._name)
+            more = True
+            while more and len(calls) < BATCH_CALLS:
+                place, more = self._read_on(writer, place, calls)
         if calls:
             take(calls)
-        place = ((*ahead, records.FINISHED)[1], 0) if finished else (number, offset + len(data))
-        with _unless_gone():
-            _save_cursor(writer, self._name, *place)
+        if place != saved:
+            with _unless_gone():
+                _save_cursor(writer, self._name, *place)
+        return more
+
+    def _read_on(self, writer: Path, place: _Place, calls: list[Call]) -> tuple[_Place, bool]:
+        """Adds to `calls` from one segment. Returns the place after them, and whether more may be waiting."""
+        # In this order: once the writer is dead or has moved on, what is read next is all there is.
+        dead = _is_dead(writer)
+        ahead = [n for n in _segments(writer) if n >= place[0] and (dead or n != records.SPARE)]
+        if not ahead:
+            return (records.FINISHED, 0) if dead else place, False
+        number, offset = place if ahead[0] == place[0] else (ahead[0], 0)
+        data = _read(writer, number, offset, BATCH_BYTES)
+        full = len(data) == BATCH_BYTES
+        finished = not full and (dead or len(ahead) > 1)
         if not finished:
-            self._remembered[writer] = place, still_open
-        return full or finished
+            data = data[: data.rfind(b"\n") + 1 or full * BATCH_BYTES]
+            if not data:
+                return place, False
+        still_open = self._open_at(writer, number, offset)
+        calls += self._closed_calls(data, still_open)
+        if finished:
+            calls += _abandoned(still_open, writer, ahead[1:2])
+            return ((*ahead, records.FINISHED)[1], 0), True
+        place = number, offset + len(data)
+        self._remembered[writer] = place, still_open
+        return place, full
 
     def _open_at(self, writer: Path, number: int, offset: int) -> _OpenCalls:
         place, still_open = self._remembered.pop(writer, (None, {}))
@@ -193,7 +204,7 @@ def _segments(writer: Path) -> list[int]:
     return sorted(int(name[:9]) for name in os.listdir(writer) if name[9:] == suffix and name[:9].isdecimal())
 
 
-def _cursor(writer: Path, follower: str) -> tuple[int, int]:
+def _cursor(writer: Path, follower: str) -> _Place:
     """A lost or damaged cursor starts again, which the ledger takes as a replay."""
     for _ in range(2):  # A read may meet a write halfway.
         with contextlib.suppress(FileNotFoundError, ValueError):
