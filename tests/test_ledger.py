@@ -9,6 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from meter.ledger import listing, schema
+from meter.ledger.books import Books
 from meter.ledger.latency import first_token_latency
 from meter.ledger.report import report
 from meter.ledger.selection import Selection
@@ -152,3 +153,27 @@ def test_more_hours_than_one_query_names(books):
     first = at("2026-01-01")
     put(books, *(closed_call(first + hour * HOUR) for hour in range(2100)))
     assert [row["requests"] for row in report(books.ledger, ALL_TIME, ["hour"]).rows] == [1] * 2100
+
+
+def test_a_models_calls_are_listed_from_its_first_day_to_its_last(books):
+    moments = (at("2026-03-02"), at("2026-03-04"), at("2026-03-06") - 1)
+    put(books, *(theirs := [closed_call(moment, "claude-new-1") for moment in moments]), closed_call("2026-03-09"))
+    listed = listing.page(books.ledger, Selection(filters={"model": ["claude-new-1"]}), 9).rows
+    assert [row.id for row in listed] == [call.id for call in reversed(theirs)]
+    assert listing.page(books.ledger, Selection(filters={"model": ["claude-new-2"]}), 9).rows == []
+
+
+def test_a_deep_page_takes_sqlite_no_more_steps_than_the_first(tmp_path):
+    books, first = Books(tmp_path / "steps"), at("2026-03-02")
+    books.ledger.prepare()
+    put(books, *(calls := [closed_call(first + number) for number in range(2000)]))
+    steps = []
+    with books.ledger.reading() as connection:
+        connection.connection.driver_connection.set_progress_handler(lambda: steps.append(1), 10)
+    taken = []
+    for call in (calls[-1], calls[20]):
+        steps.clear()
+        listing.page(books.ledger, Selection(first, first + DAY), 10, f"{call.started_at}_{call.id}")
+        taken.append(len(steps))
+    books.ledger.close()
+    assert 0 < taken[1] < 2 * taken[0]

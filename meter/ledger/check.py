@@ -17,7 +17,7 @@ from meter.ledger.rollups import BY_KEY, MONTH, ROLLUPS, Key, Rollup, Sums, sum_
 from meter.ledger.rows import Row, amount
 from meter.ledger.schema import MEASURES, MONEY_FIELDS, calls, meta
 from meter.ledger.spans import ROWS, in_piece
-from meter.ledger.times import DAY, HOUR, start_of_month
+from meter.ledger.times import DAY, END_OF_TIME, HOUR, start_of_month
 
 CHUNK_ROWS = 5_000
 
@@ -66,7 +66,7 @@ def _first_start(
         since = max(since, floor(pruned_before(connection)))
         times = [(table, span, calls.c.started_at if span == ROWS else table.c.start) for table, span in sources]
         firsts = (
-            sa.select(time).where(*in_piece(table, span, since, 2**62)).order_by(time).limit(1).scalar_subquery()
+            sa.select(time).where(*in_piece(table, span, since, END_OF_TIME)).order_by(time).limit(1).scalar_subquery()
             for table, span, time in times
         )
         found = connection.execute(sa.select(*firsts)).one()

@@ -10,8 +10,9 @@ from meter.errors import BadInput, MeterError, NotFound
 from meter.ledger.database import Ledger, pruned_before
 from meter.ledger.rows import Row, amount, lines_of, tags_of, usage_of
 from meter.ledger.schema import TOKEN_FIELDS, calls, earlier_charges
-from meter.ledger.selection import Selection, key_names
-from meter.ledger.times import day_of, rfc3339
+from meter.ledger.selection import Column, Selection, key_names
+from meter.ledger.spans import ROWS, days_of_models, in_piece
+from meter.ledger.times import END_OF_TIME, day_of, rfc3339
 from meter.pricing.charge import Line
 from meter.pricing.money import rate_usd, usd
 
@@ -55,15 +56,20 @@ def default_limit(format: str) -> int:
 def page(ledger: Ledger, selection: Selection, limit: int, cursor: str | None = None) -> Page:
     """Newest first. A cursor is a place in time, so calls that arrive meanwhile shift nothing."""
     time = calls.c.started_at
-    where = [time >= (selection.since or 0)]
-    if selection.until is not None:
-        where.append(time < selection.until)
+    where: list[Column] = []
+    # One bound on each side: given two, SQLite may start at the outer one and read every row up to the inner.
+    since, until = selection.since or 0, END_OF_TIME if selection.until is None else selection.until
     if cursor is not None:
         if not (place := _CURSOR.fullmatch(cursor)):
             raise BadInput("cursor", "is not one that meter gave out")
-        where += [time <= int(place[1]), (time < int(place[1])) | (calls.c.id < place[2])]
+        until = min(until, int(place[1]) + 1)
+        where.append((time < int(place[1])) | (calls.c.id < place[2]))
     with ledger.reading() as connection:
-        where += selection.resolved(connection).on_rows(connection)
+        if models := selection.filters.get("model"):
+            # No index has the model, so a retired or mistyped one would be sought in every row.
+            first, end = days_of_models(connection, models)
+            since, until = max(since, first), min(until, end)
+        where += [*in_piece(calls, ROWS, since, until), *selection.resolved(connection).on_rows(connection)]
         query = calls.select().where(*where).order_by(time.desc(), calls.c.id.desc()).limit(limit + 1)
         rows = list(map(Row._make, connection.execute(query).all()))
         names, cut = key_names(connection), pruned_before(connection)

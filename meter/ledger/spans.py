@@ -28,6 +28,14 @@ def range_with_calls(connection: sa.Connection, selection: Selection) -> tuple[i
     return max(first, selection.since or 0), min(last + DAY, last + DAY if selection.until is None else selection.until)
 
 
+def days_of_models(connection: sa.Connection, models: Sequence[str]) -> tuple[int, int]:
+    """From the first to the end of the last UTC day on which any of them has calls. It may be empty."""
+    totals = schema.model_totals.c
+    days = sa.select(sa.func.min(totals.start), sa.func.max(totals.start))
+    first, last = connection.execute(days.where(totals.span == DAY, totals.model.in_(models))).one()
+    return (0, 0) if first is None else (first, last + DAY)
+
+
 def cover(since: int, until: int, spans: Sequence[int]) -> Iterator[tuple[int, int, int]]:
     """Pieces (span, since, until) that make up the range exactly. `spans` is longest first."""
     if since >= until:

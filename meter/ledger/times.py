@@ -14,6 +14,7 @@ SECOND = 10**6
 QUARTER_HOUR = 900 * SECOND
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
+END_OF_TIME = 2**62
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
