@@ -20,7 +20,6 @@ from meter.ledger import bulk
 from meter.ledger.database import Ledger, pruned_before
 from meter.ledger.rollups import MONTH
 from meter.ledger.schema import batches, calls, customers, key_totals, line_totals, statements
-from meter.ledger.selection import Selection
 from meter.ledger.spans import ROWS, in_piece
 from meter.ledger.times import DAY, day_of, now, parse_time, rfc3339, start_of_month
 from meter.pricing.charge import KINDS
@@ -176,9 +175,10 @@ def _quantities(connection: sa.Connection, customer: str, month: int, markup: De
 
 
 def _unknown_calls(connection: sa.Connection, customer: str, since: int, until: int, count: int) -> list[UnknownCall]:
-    theirs = Selection(filters={"customer": [customer]}).on_rows(connection)
+    # A partial index is used only where the query repeats its condition.
+    unknown = calls.c.usage_basis == sa.literal_column("'unknown'")
     query = sa.select(calls.c.id, calls.c.started_at, calls.c.report_model, calls.c.outcome)
-    query = query.where(*in_piece(calls, ROWS, since, until), *theirs, calls.c.usage_basis == "unknown")
+    query = query.where(*in_piece(calls, ROWS, since, until), calls.c.customer == customer, unknown)
     found = connection.execute(query.order_by(calls.c.started_at).limit(min(count, MAX_UNKNOWN_LISTED)))
     return [UnknownCall(id, rfc3339(started_at), model or None, outcome) for id, started_at, model, outcome in found]
 

@@ -11,15 +11,22 @@ OnConflict = Literal["fail", "skip", "add", "replace"]
 
 
 def insert(
-    connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]], on_conflict: OnConflict = "fail"
+    connection: sa.Connection,
+    table: sa.Table,
+    rows: Sequence[tuple[Any, ...]],
+    on_conflict: OnConflict = "fail",
+    only: tuple[str, ...] = (),
 ) -> None:
-    """Rows hold every column in order. Sort those that may conflict, so that writers cannot deadlock."""
+    """Rows hold every column in order. Sort those that may conflict, so that writers cannot deadlock.
+
+    `only` names the columns that a conflict changes. SQLite then leaves the indexes of the others alone.
+    """
     if not rows:
         return
     if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(_insert_sql(table, True, on_conflict), list(rows))
+        connection.exec_driver_sql(_insert_sql(table, True, on_conflict, only), list(rows))
     else:
-        connection.exec_driver_sql(_insert_sql(table, False, on_conflict), (_json(rows),))
+        connection.exec_driver_sql(_insert_sql(table, False, on_conflict, only), (_json(rows),))
 
 
 def present(connection: sa.Connection, column: sa.Column[Any], values: Collection[str]) -> set[str]:
@@ -39,7 +46,7 @@ def _json(value: object) -> str:
 
 
 @cache
-def _insert_sql(table: sa.Table, sqlite: bool, on_conflict: OnConflict) -> str:
+def _insert_sql(table: sa.Table, sqlite: bool, on_conflict: OnConflict, only: tuple[str, ...]) -> str:
     if sqlite:
         source = f"VALUES ({', '.join('?' * len(table.c))})"
     else:
@@ -51,7 +58,8 @@ def _insert_sql(table: sa.Table, sqlite: bool, on_conflict: OnConflict) -> str:
     if on_conflict == "skip":
         return f"{sql} ON CONFLICT DO NOTHING"
     held = f'{table.name}."{{0}}" + ' if on_conflict == "add" else ""
-    changes = (f'"{{0}}" = {held}excluded."{{0}}"'.format(column.name) for column in table.c if not column.primary_key)
+    changed = only or [column.name for column in table.c if not column.primary_key]
+    changes = map(f'"{{0}}" = {held}excluded."{{0}}"'.format, changed)
     return f"{sql} ON CONFLICT ({_quoted(table.primary_key.columns)}) DO UPDATE SET {', '.join(changes)}"
 
 

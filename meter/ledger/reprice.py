@@ -16,6 +16,8 @@ from meter.ledger.times import now
 from meter.pricing.charge import Line
 from meter.pricing.table import PriceTable
 
+_REPRICED = ("report_model", "usage_basis", *Row._fields[CHARGE_FIELDS], "lines")
+
 
 class _Change(NamedTuple):
     old: Row
@@ -125,7 +127,7 @@ def _write(ledger: Ledger, changes: list[_Change]) -> list[_Change]:
         moment, charged = now(), [change.old for change in fresh if change.of_charge]
         history = [(old.id, moment, old.cost_micro, old.cost_pico, old.lines) for old in charged]
         bulk.insert(connection, earlier_charges, history)
-        bulk.insert(connection, calls, [new for _, new in fresh], "replace")
+        bulk.insert(connection, calls, [new for _, new in fresh], "replace", only=_REPRICED)
         correct_rollups(connection, differences)
     return fresh
 

@@ -65,6 +65,7 @@ calls = Table(
     Index("calls_by_key", "key", "started_at"),
     _partial_index("calls_by_customer", "customer <> ''", "customer", "started_at"),
     _partial_index("calls_by_outcome", "outcome <> 'complete'", "outcome", "started_at"),
+    _partial_index("calls_unknown", "usage_basis = 'unknown'", "customer", "started_at"),
     _partial_index("calls_by_message", "message_id IS NOT NULL", "message_id"),
     _partial_index("calls_by_request", "request_id IS NOT NULL", "request_id"),
 )

@@ -64,6 +64,7 @@ def upgrade() -> None:
     index("calls_by_key", "calls", "key started_at")
     index("calls_by_customer", "calls", "customer started_at", "customer <> ''")
     index("calls_by_outcome", "calls", "outcome started_at", "outcome <> 'complete'")
+    index("calls_unknown", "calls", "customer started_at", "usage_basis = 'unknown'")
     index("calls_by_message", "calls", "message_id", "message_id IS NOT NULL")
     index("calls_by_request", "calls", "request_id", "request_id IS NOT NULL")
 
