@@ -86,6 +86,14 @@ def settle(ledger):
             connection.exec_driver_sql(statement).close()
 
 
+def warm_message_index(ledger):
+    """Each new call lands on a random page of it, so on a ledger in use it is in the system's cache."""
+    with ledger.reading() as connection:
+        if not ledger.is_sqlite:
+            connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
+        connection.execute(sa.select(sa.func.count()).where(schema.calls.c.message_id > ""))
+
+
 def drop_later_calls(ledger):
     with ledger.writing() as connection:
         connection.execute(schema.calls.delete().where(schema.calls.c.started_at >= UNTIL))

@@ -1,13 +1,13 @@
 """Work that goes through many calls. Each function yields a table: its heads, then its rows."""
 
 import contextlib
-import gc
+import statistics
 import time
 
 from msgspec.structs import replace
 
 from benchmarks import ledger_traffic as traffic
-from benchmarks.ledger_build import DAYS, UNTIL, drop_later_calls, settle
+from benchmarks.ledger_build import DAYS, UNTIL, drop_later_calls, settle, warm_message_index
 from benchmarks.ledger_timing import cost_of, timed
 from meter.ledger.bookkeeper import Bookkeeper
 from meter.ledger.database import write_meta
@@ -15,32 +15,52 @@ from meter.ledger.journal import Journal
 from meter.ledger.schema import earlier_charges
 from meter.ledger.times import DAY, SECOND, day_of
 
-BACKLOG = 150_000
+BACKLOG = 60_000
 CALLS_A_SECOND = 3_000
 JOB_CALLS = 1_000_000
 
 
-def catch_up(*months):
+def catch_up(small, large):
     yield "Ledger", "Backlog", "Calls a second", "Bookkeeper's CPU a call"
-    for month in months:
-        _write_backlog(month.books.folder.journal)
-        bookkeeper = Bookkeeper(month.books)
-        gc.freeze()  # As the server does before it starts its bookkeeper.
-        try:
-            cpu_before = time.process_time()
-            seconds, _ = timed(lambda: bookkeeper.drain(("ledger",)))  # noqa: B023
-            cpu = time.process_time() - cpu_before
-        finally:
-            drop_later_calls(month.ledger)
-        assert bookkeeper.booked == BACKLOG
+    for month, name, reshape in (
+        (small, "200 keys, 5 models, random message ids", replace),
+        (large, "200 keys, 5 models, random message ids", replace),
+        (large, "200 keys, 5 models, rising message ids", _with_rising_id),
+        (large, "one key and model, rising message ids", _as_in_short),
+    ):
+        seconds, cpu = map(statistics.median, zip(*(_drain(month, reshape) for _ in range(3)), strict=True))
         settle(month.ledger)
-        yield f"{month.calls:,} calls", f"{BACKLOG:,}", f"{BACKLOG / seconds:,.0f}", f"{cpu / BACKLOG * 1e6:.0f} µs"
+        yield f"{month.calls:,} calls", name, f"{BACKLOG / seconds:,.0f}", f"{cpu / BACKLOG * 1e6:.0f} µs"
 
 
-def _write_backlog(folder):
+def _with_rising_id(call):
+    return replace(call, message_id=call.message_id and call.request_id.replace("req", "msg"))
+
+
+def _as_in_short(call):
+    model = traffic.MODELS[0]
+    alike = {"key": traffic.KEYS[-1], "customer": "", "requested_model": model, "model": call.model and model}
+    return replace(_with_rising_id(call), **alike)
+
+
+def _drain(month, reshape):
+    """Returns the seconds and the CPU seconds that booking a backlog takes."""
+    calls = traffic.calls(UNTIL, UNTIL + BACKLOG * SECOND // CALLS_A_SECOND, BACKLOG, seed=time.time_ns())
+    _write_backlog(month.books.folder.journal, map(reshape, calls))
+    warm_message_index(month.ledger)
+    bookkeeper, cpu_before = Bookkeeper(month.books), time.process_time()
+    try:
+        seconds, _ = timed(lambda: bookkeeper.drain(("ledger",)))
+        assert bookkeeper.booked == BACKLOG
+        return seconds, time.process_time() - cpu_before
+    finally:
+        drop_later_calls(month.ledger)
+
+
+def _write_backlog(folder, calls):
     """As a tap writes it: a record at each call's opening, at a stream's start, and at the end."""
     with contextlib.closing(Journal(folder)) as journal:
-        for call in traffic.calls(UNTIL, UNTIL + BACKLOG * SECOND // CALLS_A_SECOND, BACKLOG, seed=time.time_ns()):
+        for call in calls:
             journal.note(replace(call, outcome=None, usage=None, message_id=None, request_id=None))
             if call.stream:
                 journal.note(replace(call, outcome=None))

@@ -3,7 +3,6 @@
 import itertools
 import random
 from functools import partial
-from pathlib import Path
 
 import sqlalchemy as sa
 
@@ -24,15 +23,18 @@ ZONES = ("UTC", "Asia/Kolkata", "Asia/Kathmandu", "America/New_York")
 LOOKUPS = 300
 PAGE = 50
 
+_SIZE = {
+    "sqlite": "SELECT (page_count - freelist_count) * page_size "
+    "FROM pragma_page_count, pragma_freelist_count, pragma_page_size",
+    "postgresql": "SELECT pg_database_size(current_database())",
+}
+
 
 def storage(*months):
     yield "Calls", "On disk", "Bytes a call"
     for month in months:
-        if month.ledger.is_sqlite:
-            size = Path(month.ledger.address).stat().st_size
-        else:
-            with month.ledger.reading() as connection:
-                size = connection.scalar(sa.text("SELECT pg_database_size(current_database())"))
+        with month.ledger.reading() as connection:
+            size = connection.scalar(sa.text(_SIZE[connection.dialect.name]))
         yield f"{month.calls:,}", f"{size / 10**9:.2f} GB", f"{size / month.calls:,.0f}"
 
 
@@ -101,7 +103,7 @@ def _on_next(look_up, ledger, rows):
 
 
 def _page(ledger, key, cursor):
-    assert len(listing.page(ledger, Selection(filters={"key": [key]}), PAGE, cursor).rows) == PAGE
+    assert len(listing.page(ledger, Selection(SINCE, UNTIL, filters={"key": [key]}), PAGE, cursor).rows) == PAGE
 
 
 def _admit(ledger, row):

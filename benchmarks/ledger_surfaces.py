@@ -25,6 +25,7 @@ _ROUTES = (
     "/calls?key=key-007",
     "/calls?customer=customer-00&outcome=error",
     "/calls?outcome=interrupted",
+    "/calls?model=claude-opus-4-1",
     "/calls?tag=feature=feature-3",
     "/call?id={id}",
     "/api/report?{month}",
