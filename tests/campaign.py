@@ -10,8 +10,10 @@ import asyncio
 import contextlib
 import itertools
 import json
+import logging
 import random
 import socket
+import sys
 import tempfile
 import time
 import zlib
@@ -158,7 +160,7 @@ async def _trickled(body):
 
 class Campaign:
     def __init__(self, plan, work, stack):
-        self.plan, self.done = plan, Counter()
+        self.plan, self.done, self._logs = plan, Counter(), ""
         self._chance = random.Random(plan.seed)
         self._disk = stack.enter_context(contextlib.closing(faults.Disk(work / "disk")))
         self._clock = faults.Clock(work, plan.sabotage)
@@ -177,6 +179,7 @@ class Campaign:
             self._start(meter)
 
     def _start(self, meter):
+        self._logs += meter.log if meter.process else ""
         options = (f"--port={self._ports[meter]}", "--workers=2", f"--idle-timeout={IDLE_TIMEOUT}")
         meter.serve(f"http://127.0.0.1:{self.load.upstream_port}", *options, **self._clock.env)
 
@@ -250,6 +253,10 @@ class Campaign:
                     booked = (row.message_id, sum(filter(None, prompt)), row.output_tokens)
                     problems["inexact"] += booked != load.usage_seen[number] or row.usage_basis != "reported"
         books.ledger.close()
+        logs = self._logs + "".join(meter.log for meter in self.meters)
+        if "Traceback" in logs:
+            problems["tracebacks"] = logs.count("Traceback")
+            print(logs, file=sys.stderr)
         problems["lost"] = len(load.usage_seen.keys() - rows.keys())
         problems["doubled"] = sum(count > 1 for count in rows.values())
         problems["rollups differ"] = self.meters[0].run("check", check=False).returncode
@@ -338,6 +345,8 @@ if __name__ == "__main__":
     for option, default in (("calls", 200_000), ("faults", 200), ("seed", 1), ("meters", 1), ("outage", 0)):
         parser.add_argument(f"--{option}", type=int, default=default)
     parser.add_argument("--postgres", action="store_true")
+    # The simulated upstream complains whenever it is stopped with calls open.
+    logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
     result = run(Plan(**vars(parser.parse_args())))
     print(json.dumps(result, indent=2))
     raise SystemExit(bool(result["problems"]))

@@ -180,6 +180,16 @@ def test_the_database_locked_by_another_program(tap, database):
     assert endings(tap, 3) == [COMPLETE] * 3
 
 
+def test_calls_wait_in_the_journal_when_the_ledgers_file_is_deleted(tap):
+    for path in tap.data_dir.glob("ledger.db*"):
+        path.unlink()
+    eventually(lambda: whole(tap.post(headers={"x-meter-customer": "early"})) and "was deleted" in tap.log)
+    assert whole(tap.post(headers={"x-meter-customer": "late"}))
+    tap.stop()
+    tap.run("journal", "take-over", "--force")
+    assert [call["cost_usd"] for call in tap.json("requests", "--customer=late")] == ["0.0105"]
+
+
 def test_a_commit_whose_answer_is_lost_counts_once(new_meter, upstream, postgres):
     with contextlib.closing(faults.CommitDropper(postgres)) as dropper:
         tap = new_meter(dropper.url(postgres.new_database())).serve(upstream.url)

@@ -9,12 +9,23 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = (
-    *("errors", "output", "wire", "inspect", "pricing", "ledger", "billing"),
+    *("errors", "garbage", "output", "wire", "inspect", "pricing", "ledger", "billing"),
     *("telemetry", "tap", "admin", "server", "demo", "cli", "__main__"),
 )
 # A list of what is allowed, since one of I/O libraries could never be whole.
 PURE = {
-    *("abc", "collections", "dataclasses", "decimal", "difflib", "enum", "fractions", "functools", "itertools"),
+    *(
+        "abc",
+        "collections",
+        "contextlib",
+        "dataclasses",
+        "decimal",
+        "difflib",
+        "enum",
+        "fractions",
+        "functools",
+        "itertools",
+    ),
     *("math", "msgspec", "re", "typing", "zlib"),
 }
 MAY_USE = {"wire": PURE, "pricing": {*PURE, "datetime", "pathlib", "tomllib"}}

@@ -15,7 +15,7 @@ from meter.wire.messages import MessagesReader
 from meter.wire.reader import UNREADABLE
 from meter.wire.request import prompt_bytes, read_ask
 from meter.wire.sse import Framer
-from meter.wire.usage import Tokens, work_of
+from meter.wire.usage import Tokens, estimate_tokens, work_of
 from tests.support.upstream import ENDING, PING, STOP, answer, block, delta, error, event, message, start, totals
 
 FACTS = ("message_id", "model", "stop_reason", "error_type", "started", "ended", "has_content", "has_text")
@@ -90,7 +90,7 @@ def test_a_message_that_is_whole_at_its_start():
 def test_unknown_things_pass():
     odd = [PING, b": comment\n\n", event("novelty", x=[1]), block("hologram"), delta("x", "sparkle"), b"id: 4\n\n"]
     reader = read(start(novel_count=3), *odd, totals("new_reason"), STOP)
-    assert (reader.stop_reason, reader.bad_events, reader.reported["novel_count"]) == ("new_reason", 0, 3)
+    assert (reader.stop_reason, reader.reported["novel_count"], tokens(reader).output) == ("new_reason", 3, 500)
 
 
 def test_the_standard_spellings_of_an_event():
@@ -283,12 +283,54 @@ def test_chat_overloads_inside_a_stream(failure):
     assert read(chunk({"content": "Hi"}), chunk(error=failure), dialect=ChatReader).error_type == "overloaded_error"
 
 
+@pytest.mark.parametrize("extra", [{"prompt_tokens": 0, "completion_tokens": 0}, {"prompt_tokens": 1000}])
+def test_each_dialect_goes_by_its_own_counts(extra):
+    assert tokens(read(start(**extra), totals(), STOP)) == Tokens(1000, 0, 0, 0, 500)
+    both = {"prompt_tokens": 30, "completion_tokens": 20, "input_tokens": 0, "output_tokens": 0}
+    assert tokens(read(chunk({}, "stop", usage=both), dialect=ChatReader)) == Tokens(30, 0, 0, 0, 20)
+
+
+def test_chat_takes_cache_writes_out_of_the_prompt_when_only_their_split_is_given():
+    usage = {"prompt_tokens": 1000, "completion_tokens": 1, "cache_creation": {"ephemeral_1h_input_tokens": 900}}
+    assert tokens(read(chunk({}, "stop", usage=usage), dialect=ChatReader)) == Tokens(100, 0, 0, 900, 1)
+
+
+def test_chat_keeps_its_model_and_takes_a_bare_error_finish_for_an_error():
+    reader = read(chunk({"content": "Hi"}, id=None), chunk({}, "error", id=None, model=None), dialect=ChatReader)
+    assert (reader.model, reader.error_type) == ("gpt-x", "api_error")
+
+
+def test_odd_content_does_not_cost_a_reply_its_counts():
+    native = {**message(), "content": [{"type": "text", "text": "\ud83d"}]}
+    said = {"content": "\ud83d", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}
+    chat = {"choices": [{"message": said}], "usage": {"prompt_tokens": 1000, "completion_tokens": 5}}
+    for dialect, body in ((MessagesReader, native), (ChatReader, chat)):
+        assert tokens(feed([json.dumps(body).encode()], dialect, stream=False)).input == 1000
+
+
+@pytest.mark.parametrize("model", ["claude-opus-4.7", "anthropic/claude-4.7-opus-20260416", "claude-5-sonnet"])
+def test_a_relays_spelling_gets_its_models_estimate(model):
+    assert estimate_tokens(model, 2900) == 1000
+
+
+def test_the_larger_limit_and_each_fallback_are_read_from_a_request():
+    assert read_ask(b'{"max_tokens": 900, "max_completion_tokens": 1}').max_tokens == 900
+    asked = read_ask(b'{"model": "a", "max_tokens": 1, "fallbacks": [{"model": "b", "max_tokens": 9}, {"model": "c"}]}')
+    assert [(ask.model, ask.max_tokens) for ask in asked.fallbacks] == [("b", 9), ("c", 1)]
+
+
 def test_an_inline_image_does_not_count_by_its_base64():
     assert prompt_bytes(b'{"url":"data:image/png;base64,' + b"A" * 2**20 + b'"}') < 7000
 
 
 @pytest.mark.parametrize(
-    "pack", [gzip.compress, zlib.compress, lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])]
+    "pack",
+    [
+        gzip.compress,
+        zlib.compress,
+        lambda data: gzip.compress(data) + bytes(9),
+        lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]),
+    ],
 )
 def test_inflating_however_it_is_cut(pack):
     packed, inflater = pack(b"some text " * 50), Inflater("gzip")
@@ -328,6 +370,11 @@ def test_batch_results_however_they_are_cut(places):
     ]
     found += results.finish()
     assert [(id, tokens(reader).input) for id, reader in found] == [("a", 1000), ("c", 3)] and results.bad_lines == 1
+
+
+def test_a_result_that_succeeded_and_cannot_be_read_is_not_passed_over():
+    line = json.dumps({"custom_id": "a", "result": {"type": "succeeded", "message": {"content": 7}}})
+    assert [(id, reader.usage()) for id, reader in ResultsReader().feed(line.encode() + b"\n")] == [("a", None)]
 
 
 def test_only_the_results_url_is_rewritten():

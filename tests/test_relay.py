@@ -342,6 +342,35 @@ def test_drain_reads_on_for_the_exact_count(meter, upstream):
     assert pick(tap.call(), "outcome", "usage_basis", "cost_usd") == ("disconnected", "reported", "0.0105")
 
 
+@pytest.mark.parametrize("pieces", [3, 150], ids=["at the end", "in the middle"])
+def test_clients_that_leave_while_chunks_flow_are_still_counted_exactly(meter, upstream, pieces):
+    tap = meter.serve(upstream.url, "--on-disconnect=drain")
+    upstream.reply = Reply([start(), *[delta("hello"), 0.0002] * pieces, ENDING])
+    for number in range(60):
+        with connect(tap) as client:
+            client.sendall(head(len(ask())) + ask())
+            client.recv(100)
+            time.sleep(number / 20_000)
+    assert {pick(call, "usage_basis", "cost_usd") for call in tap.calls(60)} == {("reported", "0.0105")}
+    tap.stop()
+
+
+def test_drain_does_not_wait_long_for_a_client_that_has_stopped_reading(meter, upstream):
+    tap = meter.serve(upstream.url, "--on-disconnect=drain", "--client-timeout=30")
+    upstream.reply = Reply([start(), *[delta("x" * 2**16)] * 500, ENDING])
+    with tap.post():
+        assert pick(tap.call(), "outcome", "usage_basis", "cost_usd") == ("disconnected", "reported", "0.0105")
+
+
+def test_a_trailer_without_end_is_cut_off(tap, upstream):
+    opening = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+    trailer = b"0\r\nX: " + b"x" * 2**22
+    upstream.reply = Reply([opening + b"%x\r\n%b\r\n" % (len(start()), start()), trailer, 60], framing="raw")
+    with pytest.raises(http.client.IncompleteRead):
+        tap.post().read()
+    assert tap.call()["outcome"] == "truncated"
+
+
 def test_only_silence_times_out(meter, upstream):
     tap = meter.serve(upstream.url, "--idle-timeout=1.5")
     upstream.reply = Reply([start(), *[0.2, PING] * 15, ENDING])

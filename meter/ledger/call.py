@@ -12,7 +12,7 @@ from meter.wire.usage import Usage
 Outcome = Literal["complete", "error", "disconnected", "truncated", "interrupted", "rejected"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 Basis = Literal["reported", "estimated", "unknown"]
-BatchStep = Literal["created", "fetched", "collected", "result"]
+BatchStep = Literal["created", "fetched", "collected", "deleted", "result"]
 
 _NO_CHARGE = Charge([], [0] * len(KINDS), 0, 0)
 

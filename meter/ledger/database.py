@@ -64,6 +64,7 @@ class Ledger:
 
     def __init__(self, url: sa.URL) -> None:
         self.url = url
+        self._inode = 0
         self.is_sqlite = url.get_backend_name() == "sqlite"
         bare = sa.URL.create(url.get_backend_name(), url.username, None, url.host, url.port, url.database)
         self.address = str(url.database) if self.is_sqlite else bare.render_as_string()
@@ -106,11 +107,14 @@ class Ledger:
 
     def close(self) -> None:
         self.engine.dispose()
+        self._inode = 0
 
     @contextlib.contextmanager
     def _transaction(self, opening: str) -> Iterator[sa.Connection]:
         try:
             with self.engine.begin() as connection:
+                if self.is_sqlite:
+                    self._require_same_file()
                 connection.exec_driver_sql(opening)
                 yield connection
         except (exc.DBAPIError, exc.TimeoutError) as error:
@@ -121,6 +125,16 @@ class Ledger:
             if about_data or isinstance(error, exc.DataError | exc.IntegrityError):
                 raise Refused(f"the database at {self.address} refused the data: {said}") from error
             raise Unavailable(f"cannot use the database at {self.address}: {said}") from error
+
+    def _require_same_file(self) -> None:
+        """SQLite would go on committing to a file that has been deleted, and the journal would be dropped for it."""
+        try:
+            inode = os.stat(self.address).st_ino
+        except FileNotFoundError:
+            inode = -1
+        self._inode = self._inode or inode
+        if inode != self._inode:
+            raise Unavailable(f"the database at {self.address} was deleted or replaced while in use; restart meter")
 
     def _migrate(self, revision: str | None) -> None:
         # Imported here, as it would add a tenth of a second to every command.

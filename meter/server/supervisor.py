@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from aiohttp.http import HttpProcessingError
+from yarl import URL
 
 from meter.admin.server import serve_admin
 from meter.errors import BadInput, MeterError
@@ -73,6 +74,9 @@ class _Supervisor:
         self._port = _listen("port", settings.host, settings.port)
         self._admin_port = _listen("admin-port", settings.admin_host, settings.admin_port, bool(settings.admin_token))
         self._url = _url(self._port)
+        ours, theirs = URL(self._url), settings.tap.upstream
+        if theirs.port == ours.port and theirs.host in (ours.host, "localhost"):
+            raise BadInput("upstream", "is the tap's own address, so each call would go round for ever")
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             # Accepted sockets inherit it, and the kernel then drops a client that has stopped reading.
             self._port.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.tap.client_timeout * 1000))

@@ -45,7 +45,7 @@ class Connection(asyncio.Protocol):
     def _expect_reply(self, head_only: bool, sending: bool) -> None:
         self._head_only, self._sending = head_only, sending
         self._head_given = self._complete = self._keep_alive = False
-        self._status = self._head_bytes = 0
+        self._status = self._bytes_without_body = 0
         self._reason = b""
         self._headers: list[tuple[bytes, bytes]] = []
         self._fields: Fields = {}
@@ -96,10 +96,12 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             broken = True
+        # The parser holds on to a head or a trailer, however long.
+        self._bytes_without_body = 0 if pieces else self._bytes_without_body + len(data)
+        broken |= self._bytes_without_body > MAX_HEAD_BYTES
         if not self._head_given:
-            self._head_bytes += len(data)
             if not self._status:
-                if broken or self._head_bytes > MAX_HEAD_BYTES:
+                if broken:
                     self.fail(Refusal(502, "the upstream's reply is not valid HTTP"))
                 return
             self._head_given = True
@@ -157,8 +159,8 @@ class Connection(asyncio.Protocol):
             self._complete, self._keep_alive = True, self._parser.should_keep_alive()
 
     def _finish(self, listener: Listener, body: bytes, reusable: bool) -> None:
-        self.listener = None
         listener.on_body(b"" if self._head_only else body, True)
+        self.listener = None
         if reusable and self._keep_alive and not self._sending and not self.transport.get_write_buffer_size():
             self.resume()
             self._on_free(self)

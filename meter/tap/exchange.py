@@ -11,6 +11,7 @@ from meter.tap.connection import Connection
 from meter.tap.edits import Edit
 from meter.tap.metering import Metering
 from meter.tap.refusal import Refusal
+from meter.tap.settings import TapSettings
 from meter.wire.inflate import READABLE_CODINGS, Inflater, is_compressed
 from meter.wire.reader import UNREADABLE
 
@@ -42,14 +43,14 @@ class Exchange:
     """Each chunk is metered and then written to the client, within the callback that received it."""
 
     def __init__(
-        self, request: web.BaseRequest, metering: Metering, not_sent_down: frozenset[bytes], drain: bool
+        self, request: web.BaseRequest, metering: Metering, not_sent_down: frozenset[bytes], settings: TapSettings
     ) -> None:
         self.metering = metering
         self.keep_alive = request.keep_alive and request.version >= HttpVersion11
         self._request = request
         self._client = request.transport
         self._not_sent_down = not_sent_down
-        self._drain = drain
+        self._settings = settings
         self.edit: Edit | None = None
         self._connection: Connection | None = None
         self._inflater: Inflater | None = None
@@ -75,9 +76,8 @@ class Exchange:
         """Wait until the reply has been relayed. Meanwhile, hold the upstream back whenever the client lags."""
         while self._client_is_behind or not self._ended:
             try:
-                if self._client_is_behind and self._client:
-                    self._client.set_write_buffer_limits(0)
-                    await self._request.writer.drain()
+                if self._client_is_behind and self._client and not self._client.is_closing():
+                    await self._wait_for(self._client)
                     self._let_upstream_go_on()
                 else:
                     self._wake = asyncio.get_running_loop().create_future()
@@ -85,7 +85,7 @@ class Exchange:
             except (asyncio.CancelledError, OSError):
                 # aiohttp cancels the handler when its client leaves.
                 self._client, self.keep_alive, self.metering.client_left = None, False, True
-                if not self._drain:
+                if not self._settings.drain_on_disconnect:
                     self.end("disconnected")
                 self._let_upstream_go_on()
         if self._failure and not self._replying:
@@ -151,7 +151,8 @@ class Exchange:
                 data += b"0\r\n\r\n"
         if self._head:
             data, self._head = self._head + data, b""
-        if client := self._client:
+        # The handler hears that the client has left only a turn of the loop later.
+        if (client := self._client) and not client.is_closing():
             client.write(data)
             if client.get_write_buffer_size():
                 self._hold_upstream_back()
@@ -168,6 +169,17 @@ class Exchange:
             self.metering.fail(failure, "truncated")
         self._failure = failure
         self._drop_upstream()
+
+    async def _wait_for(self, client: asyncio.Transport) -> None:
+        # An upstream that is held back for long may give up before the final count, which draining is there to get.
+        owes_count = self._settings.drain_on_disconnect and self.metering.call.generates and not self._ended
+        client.set_write_buffer_limits(0)
+        try:
+            async with asyncio.timeout(self._settings.client_timeout / 10 if owes_count else None):
+                await self._request.writer.drain()
+        except TimeoutError:
+            client.abort()
+            raise
 
     def _hold_upstream_back(self) -> None:
         self._client_is_behind = True

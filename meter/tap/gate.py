@@ -74,7 +74,7 @@ class Gate:
 
     async def hold_money(self, call: Call, asks: list[Ask], batch: bool) -> None:
         most = 0
-        for ask in asks:
+        for ask in (attempt for first in asks for attempt in (first, *first.fallbacks)):
             if (cost := most_it_can_cost(self._books.prices, ask, day_of(call.started_at), batch)) is None:
                 cause = f"the model {ask.model!r} has no price" if ask.model else "the request names no model"
                 raise Refusal(403, f"{cause}, so it cannot be counted against a budget")
@@ -84,7 +84,7 @@ class Gate:
         def is_final(blocking: budgets.Standing | None) -> bool:
             # A hold may belong to a call that has just ended here, and is about to be released.
             since = monotonic() - max(self._last_settled.get(subject, -1e9) for subject in subjects)
-            return blocking is None or blocking.is_spent or since > BOOKING_DELAY_SECONDS
+            return blocking is None or blocking.is_spent or blocking.unpriced > 0 or since > BOOKING_DELAY_SECONDS
 
         if blocking := await self._once_booked(is_final, budgets.admit, call, most):
             which = f"this {blocking.scope}'s " + (
@@ -92,6 +92,8 @@ class Gate:
             )
             if blocking.is_spent:
                 raise Refusal(402, f"{which} is spent")
+            if blocking.unpriced:
+                raise Refusal(403, f"{which} cannot be checked until an earlier call, which had no price, is repriced")
             raise Refusal(429, f"what is left of {which} is held for calls that are still open", retry_after=2)
 
     def note_settled(self, call: Call) -> None:

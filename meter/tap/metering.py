@@ -43,6 +43,8 @@ class Metering:
         elif status >= 300:
             call.free = True
         else:
+            if self.route.kind is Kind.BATCH_DELETION:
+                call.batch_id, call.batch_step = self.route.batch_id, "deleted"
             call.stream = fields.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
             if self.route.kind is Kind.MESSAGES:
                 self._reader = MessagesReader(call.stream)

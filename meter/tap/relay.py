@@ -50,7 +50,7 @@ class Relay:
             self._vitals.refused_for_key += 1
             return refusal.response()
         metering = metering_for(self._journal, call, route)
-        exchange = Exchange(request, metering, self._not_sent_down, self._settings.drain_on_disconnect)
+        exchange = Exchange(request, metering, self._not_sent_down, self._settings)
         exchange.keep_alive &= not self.draining
         self.exchanges.add(exchange)
         try:
@@ -131,8 +131,9 @@ class Relay:
             await self._gate.check_route(call, route, request.method)
         if int(fields.get(b"content-length", 0)) > route.body_limit:
             raise _too_large(route)
-        if b"expect" in fields and request.version >= HttpVersion11 and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        client = request.transport
+        if b"expect" in fields and request.version >= HttpVersion11 and client and not client.is_closing():
+            client.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     async def _read_body(self, request: web.BaseRequest, route: Route) -> bytes:
         if request.content.is_eof() and request.content.total_bytes <= route.body_limit:

@@ -20,6 +20,7 @@ class Kind(Enum):
     BATCH = auto()
     """One batch or a list of them, which may name a `results_url`."""
     BATCH_RESULTS = auto()
+    BATCH_DELETION = auto()
     FREE = auto()
     OTHER = auto()
     """It may cost money that meter cannot read."""
@@ -37,7 +38,7 @@ class Route:
 
 
 _BATCHES = re.compile(r"/messages/batches(?:/([\w-]{1,200})(/cancel|/results)?)?$", re.IGNORECASE | re.ASCII)
-_FREE_TO_WRITE = re.compile(r"/v1/(?:files|skills|organizations|models)(?:/|$)")
+_FREE_TO_WRITE = re.compile(r"/v1/(?:files|skills|organizations)(?:/|$)")
 # Spelt exactly, so that meter and the upstream cannot read a path differently.
 _TENANT_CALLS = re.compile(
     r"POST /v1/(?:messages(?:/count_tokens|/batches(?:/[\w-]{1,200}/cancel)?)?|chat/completions)"
@@ -68,6 +69,8 @@ def _batch_kind(method: str, batch: re.Match[str]) -> Kind:
         return Kind.NEW_BATCH
     if (batch[2] or "").lower() == "/results":
         return Kind.BATCH_RESULTS if method == "GET" else Kind.FREE
+    if method == "DELETE" and batch[1] and not batch[2]:
+        return Kind.BATCH_DELETION
     return Kind.BATCH if method in ("GET", "POST") else Kind.FREE
 
 

@@ -1,5 +1,6 @@
 """Message Batches: the batch object, and the JSON lines of its results."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from meter.wire.messages import MessagesReader
-from meter.wire.reader import MAX_JSON_BYTES, UNREADABLE, Reader
+from meter.wire.reader import MAX_JSON_BYTES, UNREADABLE, Reader, decode_leniently
 from meter.wire.usage import storable
 
 _RESULTS_URL = re.compile(rb'("results_url"\s*:\s*")[^"]*?batches\\?/([\w-]+)\\?/results[^"]*"')
@@ -71,14 +72,15 @@ class ResultsReader:
         return self.feed(b"\n")
 
     def _read(self, line: bytearray) -> Iterator[tuple[str, Reader]]:
-        reader = MessagesReader(stream=False)
         try:
-            entry = _decode_line(line)
-            if entry.result.type != "succeeded":
-                return
-            reader.feed(bytes(entry.result.message))
-            reader.finish()
+            entry = decode_leniently(_decode_line, line)
         except UNREADABLE:
             self.bad_lines += 1
-        else:
+            return
+        if entry.result.type == "succeeded":
+            reader = MessagesReader(stream=False)
+            # A message that cannot be read still cost money, and gets a row that says its usage is unknown.
+            with contextlib.suppress(*UNREADABLE):
+                reader.feed(bytes(entry.result.message))
+                reader.finish()
             yield entry.custom_id, reader

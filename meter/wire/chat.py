@@ -5,13 +5,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from meter.wire.reader import Reader
+from meter.wire.reader import Reader, decode_leniently
 from meter.wire.usage import Usage, estimate_tokens, storable
 
 
 class _Function(Struct, gc=False):
     name: str | None = None
-    arguments: str | None = None
+    arguments: Any = None
 
 
 class _ToolCall(Struct, gc=False):
@@ -57,7 +57,7 @@ class ChatReader(Reader):
 
     def usage(self) -> Usage | None:
         if self.reported and self.reported.get("prompt_tokens"):
-            return super().usage()
+            return Usage(self.reported, estimated_output=self._estimated_output(), chat=True)
         if not self.started:
             return None
         # Some relays send zeros where they have no count, and no prompt is empty.
@@ -65,7 +65,7 @@ class ChatReader(Reader):
         return Usage(None, estimate_tokens(self.model, self._prompt_bytes), output)
 
     def _read_whole(self, body: bytearray) -> None:
-        self._read_chunk(_decode_chunk(body))
+        self._read_chunk(decode_leniently(_decode_chunk, body))
 
     def _read_event(self, name: bytes, data: bytes) -> None:
         if data.strip() == b"[DONE]":
@@ -73,21 +73,21 @@ class ChatReader(Reader):
             return
         if name == b"error":
             self._read_error(None)  # Stands even if the data is not JSON.
-        self._read_chunk(_decode_chunk(data))
+        self._read_chunk(decode_leniently(_decode_chunk, data))
 
     def _read_chunk(self, chunk: _Chunk) -> None:
         if chunk.error is not None:
             self._read_error(chunk.error)
         elif chunk.choices and not self.started:
             self.started = self.news = True
-        if self.model is None or self.message_id is None:
-            self.message_id, self.model = self.message_id or storable(chunk.id) or None, storable(chunk.model) or None
+        self.message_id = self.message_id or storable(chunk.id) or None
+        self.model = self.model or storable(chunk.model) or None
         for choice in chunk.choices or ():
             if said := choice.delta or choice.message:
                 self._read_said(said)
             if choice.finish_reason:
                 self.stop_reason = storable(choice.finish_reason)
-            if choice.error is not None:
+            if choice.error is not None or (choice.finish_reason == "error" and not self.error_type):
                 self._read_error(choice.error)
         if output := self._merge_usage(chunk.usage).get("completion_tokens") if chunk.usage else None:
             self._count_output(output)

@@ -10,6 +10,7 @@ READABLE_CODINGS = frozenset({"gzip", "x-gzip", "deflate", "identity"})
 FREE_BYTES = 32 * 2**20
 MAX_RATIO = 100
 
+_GZIP_START = b"\x1f"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -29,10 +30,12 @@ class Inflater:
         if not self._zlib.unused_data:
             return plain
         members = [plain]
-        while rest := self._zlib.unused_data:
+        # Another member may follow. Anything else is padding, which clients pass over too.
+        while (rest := self._zlib.unused_data).startswith(_GZIP_START):
             self._zlib = zlib.decompressobj(_GZIP_OR_ZLIB)
             self._allowance -= len(rest) // 64  # Each member copies the rest, so countless empty ones must run out.
             members.append(self._inflate_member(rest))
+        self._allowance -= len(rest)  # zlib keeps it.
         return b"".join(members)
 
     def _inflate_member(self, chunk: bytes) -> bytes:

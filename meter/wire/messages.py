@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from meter.wire.reader import MAX_EVENTS, Reader
+from meter.wire.reader import MAX_EVENTS, Reader, decode_leniently
 from meter.wire.usage import MAX_COUNT, Usage, storable
 
 MAX_HANDOVERS = 64
@@ -99,7 +99,7 @@ class MessagesReader(Reader):
         return usage
 
     def _read_whole(self, body: bytearray) -> None:
-        message = _decode_message(body)
+        message = decode_leniently(_decode_message, body)
         if message.error is not None:
             self._read_error(message.error)
             return
@@ -109,7 +109,7 @@ class MessagesReader(Reader):
     def _read_event(self, name: bytes, data: bytes) -> None:
         if name == b"error":
             self._read_error(None)  # Stands even if the data is not JSON.
-        event = _decode_event(data)
+        event = decode_leniently(_decode_event, data)
         match event.type or name.decode():
             case "content_block_delta" if delta := event.delta:
                 summary = delta.content if isinstance(delta.content, str) else None

@@ -1,8 +1,9 @@
 """What the readers of both dialects share: the facts they yield, and framing with limits."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,6 +16,9 @@ MAX_EVENTS = 2_000_000
 UNREADABLE = (ValueError, RecursionError)
 """What decoding bytes that are not the expected JSON can raise."""
 
+T = TypeVar("T")
+
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 _STATUS_ERRORS = {
     401: "authentication_error",
     402: "billing_error",
@@ -31,6 +35,14 @@ _decode_usage: Callable[[bytes], dict[str, Any] | None] = msgspec.json.Decoder(d
 
 def error_type_for(status: int) -> str:
     return _STATUS_ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
+
+
+def decode_leniently(decode: Callable[[bytes | bytearray], T], text: bytes | bytearray) -> T:
+    """JSON allows half of a surrogate pair, and msgspec does not. It must not cost a reply its counts."""
+    try:
+        return decode(text)
+    except msgspec.DecodeError:
+        return decode(_SURROGATE.sub(rb"\\ufffd", text))
 
 
 class Unreadable(ValueError):
@@ -53,7 +65,6 @@ class Reader(ABC):
         self.started = self.ended = self.has_content = self.has_text = False
         self.news = False
         """Set when a fact has changed; whoever notes the facts clears it."""
-        self.bad_events = 0
         self.unnamed_error = "api_error"
         self._counts_are_final = False
         self._output_counted = self._content_bytes = self._tool_calls = self._events = 0
@@ -94,10 +105,10 @@ class Reader(ABC):
             self._events += 1
             if self._events > MAX_EVENTS:
                 raise Unreadable("the stream has too many events")
-            try:
+            try:  # noqa: SIM105  A context manager would cost as much as the event.
                 self._read_event(name, data)
             except UNREADABLE:
-                self.bad_events += 1
+                pass
 
     def _read_content(self, size: int, is_text: bool) -> None:
         self._content_bytes += size

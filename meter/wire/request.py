@@ -12,6 +12,7 @@ from meter.wire.usage import MAX_COUNT, storable
 # An inline image counts about 1,600 tokens, whatever its size in base64.
 _INLINE_DATA = re.compile(rb";base64,[A-Za-z0-9+/=\\]{1000,}")
 _BYTES_PER_IMAGE = 6400
+MAX_FALLBACKS = 64
 
 
 class Ask(Struct, gc=False):
@@ -21,6 +22,8 @@ class Ask(Struct, gc=False):
     answers: int = 1
     fast: bool = False
     size: int = 0
+    fallbacks: tuple["Ask", ...] = ()
+    """The attempts that may follow a refusal, each of which can be billed."""
 
 
 class _Body(Struct, gc=False):
@@ -30,6 +33,7 @@ class _Body(Struct, gc=False):
     max_completion_tokens: Any = None
     n: Any = None
     speed: Any = None
+    fallbacks: Any = None
 
 
 class _BatchEntry(Struct, gc=False):
@@ -50,9 +54,15 @@ def read_ask(body: bytes | Raw) -> Ask:
         fields = _decode_body(body)
     except UNREADABLE:
         return Ask(size=len(body))
-    limit = _count(fields.max_completion_tokens) or _count(fields.max_tokens)
-    answers = _count(fields.n) or 1
-    return Ask(storable(fields.model), fields.stream is True, limit, answers, fields.speed == "fast", len(body))
+    limit, answers = _count(fields.max_tokens), _count(fields.n) or 1
+    if fields.max_completion_tokens is not None:
+        limit = max(limit or 0, _count(fields.max_completion_tokens) or 0) or None
+    ask = Ask(storable(fields.model), fields.stream is True, limit, answers, fields.speed == "fast", len(body))
+    if fields.fallbacks:
+        # "default" leaves the choice to the API, so the same model stands in for it.
+        entries = fields.fallbacks[:MAX_FALLBACKS] if isinstance(fields.fallbacks, list) else [{}]
+        ask.fallbacks = tuple(_fallback(ask, entry) for entry in entries if isinstance(entry, dict))
+    return ask
 
 
 def batch_entries(body: bytes) -> list[Raw]:
@@ -64,6 +74,12 @@ def prompt_bytes(body: bytes) -> int:
     """The size of a chat request as text, for estimating its input."""
     images = [match.end() - match.start() for match in _INLINE_DATA.finditer(body)]
     return len(body) - sum(images) + _BYTES_PER_IMAGE * len(images)
+
+
+def _fallback(first: Ask, entry: dict[str, Any]) -> Ask:
+    model, limit = storable(entry.get("model")), _count(entry.get("max_tokens"))
+    fast = first.fast or entry.get("speed") == "fast"
+    return Ask(model or first.model, first.stream, limit or first.max_tokens, first.answers, fast, first.size)
 
 
 def _count(value: object) -> int | None:

@@ -14,7 +14,7 @@ MAX_NAME_LENGTH = 256
 TOKENS_PER_TOOL_CALL = 45
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
-_NEWER_TOKENIZER = re.compile(r"opus-4[-.][7-9]|(?:opus|sonnet|haiku|fable|mythos)-[5-9](?!\d)")
+_NEWER_TOKENIZER = re.compile(r"opus-4[-.][7-9]|4[-.][7-9]-opus|(?:claude|opus|sonnet|haiku|fable|mythos)-[5-9](?!\d)")
 
 
 class Usage(Struct, omit_defaults=True, gc=False):
@@ -28,6 +28,8 @@ class Usage(Struct, omit_defaults=True, gc=False):
     handover_categories: tuple[str | None, ...] = ()
     """Why each model that handed over to a fallback declined, in order."""
     batch: bool = False
+    chat: bool = False
+    """Whether the reply was in the OpenAI dialect. Relays send the counts of both, and only one set is kept up."""
 
     @property
     def is_estimated(self) -> bool:
@@ -127,11 +129,11 @@ def work_of(usage: Usage, model: str | None, requested_model: str | None) -> Wor
 
 def _attempts(usage: Usage, reported: _Reported, model: str | None, requested_model: str | None) -> list[Attempt]:
     if not reported.iterations:
-        return [Attempt(model, _tokens(reported, usage.estimated_input, usage.estimated_output))]
+        return [Attempt(model, _tokens(reported, usage))]
     attempts = [
         Attempt(
             storable(entry.model) or (requested_model if entry.type == "compaction" else model),
-            _tokens(entry),
+            _tokens(entry, Usage()),
             storable(entry.type) or "message",
         )
         for entry in reported.iterations
@@ -156,26 +158,25 @@ def _mark_declined(attempts: list[Attempt], categories: tuple[str | None, ...]) 
             turn.role, turn.refused_before_output, turn.refusal_category = "declined", silent, category
 
 
-def _tokens(counts: _Counts, estimated_input: int | None = None, estimated_output: int | None = None) -> Tokens:
+def _tokens(counts: _Counts, usage: Usage) -> Tokens:
     uncached, output = counts.input_tokens, counts.output_tokens
-    read, written = counts.cache_read_input_tokens or 0, counts.cache_creation_input_tokens
-    if counts.prompt_tokens is not None:
-        # The OpenAI dialect counts cached tokens inside the prompt.
-        if details := counts.prompt_tokens_details:
-            read, written = details.cached_tokens or read, details.cache_write_tokens or written
-        uncached, output = max(0, counts.prompt_tokens - read - (written or 0)), counts.completion_tokens
-    if uncached is None:
-        uncached = estimated_input
-    if estimated_output is not None:
-        output = estimated_output
-    if uncached is None or output is None:
-        raise ValueError("a count is missing")
-    for_hour = 0
+    read, written, for_hour = counts.cache_read_input_tokens or 0, counts.cache_creation_input_tokens, 0
     if split := counts.cache_creation:
         # A stream gives the split only at its start; what is written later is of the 5-minute kind.
         for_hour = split.ephemeral_1h_input_tokens or 0
         if written is None:
             written = for_hour + (split.ephemeral_5m_input_tokens or 0)
     written = written or 0
+    if counts.prompt_tokens is not None and (usage.chat or uncached is None):
+        # The OpenAI dialect counts cached tokens inside the prompt.
+        if details := counts.prompt_tokens_details:
+            read, written = details.cached_tokens or read, details.cache_write_tokens or written
+        uncached, output = max(0, counts.prompt_tokens - read - written), counts.completion_tokens
+    if uncached is None:
+        uncached = usage.estimated_input
+    if usage.estimated_output is not None:
+        output = usage.estimated_output
+    if uncached is None or output is None:
+        raise ValueError("a count is missing")
     for_hour = min(for_hour, written)
     return Tokens(uncached, read, written - for_hour, for_hour, output)
