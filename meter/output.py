@@ -62,7 +62,7 @@ def _column(field: str, rows: list[Record]) -> Iterable[object]:
     """Most columns need no change, which is far quicker to see for a whole column than cell by cell."""
     values = [row[field] for row in rows]
     kinds = set(map(type, values)) - {type(None)}
-    if field.endswith("_usd") or kinds <= {int}:
+    if (field.endswith("_usd") and not field.startswith("tag:")) or kinds <= {int}:
         return values
     if kinds == {str} and {text[0] for text in values if text}.isdisjoint(_FORMULA_STARTS):
         return values

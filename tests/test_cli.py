@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from meter.wire.usage import Usage
+from tests.support import free_port
 from tests.support.calls import closed_call, put
 from tests.support.commands import run
 from tests.support.meter import COMMAND
@@ -71,6 +72,11 @@ def test_a_busy_port(meter, option):
 )
 def test_a_mistake_gets_one_line(meter, arguments, said):
     assert said in refusal(meter, *arguments)
+
+
+def test_an_upstream_that_is_the_tap_itself(meter):
+    port = free_port()
+    assert "the tap's own address" in refusal(meter, *SERVE, f"--port={port}", f"--upstream=http://localhost:{port}")
 
 
 def test_a_bad_price_file_stops_the_server_with_its_place(meter, tmp_path):
@@ -156,3 +162,8 @@ def test_show_prints_the_charge_line_by_line(meter, books):
         "total $0.03221",
     ]
     assert re.fullmatch(r"\[1\] (list prices of \S+), us x1.1\n\[2\] \1", "\n".join(charge[6:8]))
+
+
+def test_a_tag_named_like_an_amount_is_still_no_formula(meter, books):
+    put(books, closed_call(tags={"price_usd": "=1+1"}))
+    assert run(meter, "report", "--by=tag:price_usd", "--format=csv").stdout.splitlines()[1].startswith("'=1+1,")

@@ -236,3 +236,8 @@ def test_the_table_agrees_with_genai_prices():
             if (theirs := found.total_price * 1000) != TABLE.terms(model, DAY).values[kind]:
                 differences[model, kind] = Decimal(theirs)
     assert differences == KNOWN_DIFFERENCES
+
+
+def test_a_model_that_is_added_gets_the_us_surcharge(tmp_path):
+    (own := tmp_path / "own.toml").write_text('[[price]]\nmodels = ["claude-new-1"]\ninput = 10\noutput = 50\n')
+    assert cost("new-1", counts(1000, 0, inference_geo="us"), table=PriceTable(own)) == "0.011"

@@ -211,7 +211,7 @@ def test_passing_failures_are_retried(meter, organization, upstream, waits):
         (Reply.json({"data": [], "has_more": True, "last_id": "same"}), "names no new page", 2),
     ],
 )
-def test_a_failure_is_one_line_and_no_verdict(meter, organization, upstream, waits, reply, said, tries):
+def test_a_failure_is_one_line_and_no_verdict(books, meter, organization, upstream, waits, reply, said, tries):
     upstream.reply = reply
     result = run(meter, "reconcile", status=1)
     assert said in result.stderr and result.stderr.count("\n") == 1 and ADMIN_KEY not in result.stderr

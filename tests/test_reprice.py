@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from meter.ledger import listing, schema
 from meter.ledger import reprice as repricing
 from meter.ledger.check import check
+from meter.ledger.journal import Journal
 from meter.ledger.prune import prune
 from meter.ledger.reprice import reprice
 from meter.ledger.rollups import ROLLUPS
@@ -86,6 +87,15 @@ def test_a_forgotten_price_file_unprices_nothing(meter, books, price_file):
     notes = run(meter, "reprice", "--yes").stderr
     assert "1 priced calls keep their charge" in notes and "1 calls still have no rate" in notes
     assert costs(meter)[NEW] == "0.007"
+
+
+def test_a_preview_books_waiting_calls_at_the_servers_prices(meter, books, tmp_path):
+    books.folder.bind(books.database, books.ledger.prepare(), None)
+    journal = Journal(books.folder.journal)
+    journal.note(closed_call())
+    journal.close()
+    (trial := tmp_path / "trial.toml").write_text('[[price]]\nmodels = ["*"]\nfactor = 0.1\n')
+    assert "1 of 1 calls would change" in run(meter, "reprice", f"--prices={trial}").stdout
 
 
 def test_filters_narrow_it(meter, books, price_file):

@@ -203,6 +203,12 @@ def test_closing_waits_for_the_month_to_end_and_for_every_rate(meter, books, tmp
     assert close(books, 3).total_usd == "7.00"
 
 
+def test_a_call_that_was_pruned_without_a_rate_does_not_keep_its_month_open(books):
+    put(books, call(model="claude-new-1"))
+    prune(books.ledger, at("2026-04-01"))
+    assert close(books, 3).unpriced == 1
+
+
 def test_a_batch_still_outstanding_is_named(books):
     put(books, call(usage=None, free=True, batch_id="msgbatch_1", batch_step="created"))
     assert (draft(books, 3).outstanding_batches, draft(books, 4).outstanding_batches) == (1, 0)

@@ -197,6 +197,37 @@ def test_a_key_with_little_left_works_call_after_call(meter, books, upstream, is
     eventually(lambda: status_of(tap.post(key=key)) == 200)
 
 
+def test_a_reply_with_no_price_stops_its_budget_until_it_is_repriced(meter, books, upstream, issue, database, tmp_path):
+    key, free = issue("web"), issue("free")
+    budgets.set_budget(books.ledger, "key", "web", "total", "1")
+    tap, upstream.reply = serve_tenants(meter, upstream), Reply(answer(service_tier="priority"))
+    assert status_of(tap.post(key=key)) == 200 and tap.call()["cost_usd"] is None
+    refused = tap.post(key=key)
+    assert refused.status == 403 and b"repriced" in refused.read() and status_of(tap.post(key=free)) == 200
+    (prices := tmp_path / "own.toml").write_text('[[price]]\nmodels = ["*"]\npriority = 1\n')
+    tap.run("reprice", "--yes", f"--prices={prices}")
+    assert status_of(tap.post(key=key)) == 200
+
+
+def test_a_hold_covers_the_fallbacks(meter, books, upstream, issue):
+    key, release = issue("web"), threading.Event()
+    budgets.set_budget(books.ledger, "key", "web", "total", "1")
+    tap, upstream.reply = serve_tenants(meter, upstream), Reply([start(), release, ENDING])
+    body = ask(max_tokens=1, fallbacks=[{"model": "claude-opus-4-8", "max_tokens": 64_000}])
+    responses = [tap.post(body, key=key) for _ in range(2)]
+    assert [response.status for response in responses] == [200, 429]
+
+
+def test_deleting_a_batch_frees_its_hold(meter, books, upstream, database):
+    keys.name_by_secret(books.ledger, KEY.encode(), "own", None)
+    budgets.set_budget(books.ledger, "key", "own", "total", "1")
+    tap, upstream.reply = meter.serve(upstream.url), batch_api()
+    tap.post(NEW_BATCH, "/v1/messages/batches").read()
+    assert tap.call() and budgets.list_budgets(books.ledger)[0]["held_usd"] != "0"
+    assert status_of(tap.get(BATCH, method="DELETE")) == 200
+    assert tap.calls(2) and budgets.list_budgets(books.ledger)[0]["held_usd"] == "0"
+
+
 def test_budgets_count_what_the_customer_pays_in_their_period(books, database):
     customers.set_markup(books.ledger, "acme", "100%")
     put(books, closed_call(customer="acme"), closed_call(now() - 40 * DAY, customer="acme"), closed_call())

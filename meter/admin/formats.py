@@ -58,11 +58,6 @@ def roughly(dollars: str) -> str:
     return f"${Decimal(dollars):,.0f}" if Decimal(dollars) >= 100 else readable(dollars)
 
 
-def exact(dollars: str) -> str:
-    whole, _, fraction = dollars.partition(".")
-    return f"${int(whole):,}.{fraction:0<2}"
-
-
 def prompt_tokens(row: Mapping[str, Any]) -> int | None:
     """Plain input, cache reads and cache writes together."""
     return None if row["input_tokens"] is None else sum(row[name] for name in TOKEN_FIELDS[:4])

@@ -20,7 +20,7 @@ from meter.ledger import listing, report
 from meter.ledger.call import OUTCOMES
 from meter.ledger.selection import NONE
 from meter.ledger.times import day_of, now, parse_zone, start_of_month
-from meter.pricing.money import readable
+from meter.pricing.money import in_full, readable
 from meter.telemetry.vitals import Vitals
 
 CALLS_ON_A_PAGE = 50
@@ -42,6 +42,7 @@ class Pages:
         self._templates.filters |= {"readable": readable, "short": output.short_count, "pico": pico, "day": day_of}
         self._templates.globals |= {
             "formats": formats,
+            "in_full": in_full,
             "version": __version__,
             "tap_url": tap_url,
             "CAVEATS": report.CAVEATS,

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from meter.billing.customers import closed_markups, current_markup
 from meter.billing.keys import announce_change
 from meter.billing.names import checked_name
+from meter.billing.unpriced import awaiting_a_rate
 from meter.errors import BadInput, NotFound
 from meter.ledger import bulk
 from meter.ledger.call import Call
@@ -19,14 +20,13 @@ from meter.ledger.rows import amount
 from meter.ledger.schema import budgets, holds, key_totals
 from meter.ledger.selection import fingerprint_of, key_names
 from meter.ledger.times import DAY, HOUR, now, start_of_month
-from meter.pricing.money import PICO_PER_MICRO, from_usd, usd, with_markup
+from meter.pricing.money import PICO_PER_MICRO, TYPED_DOLLARS, from_usd, usd, with_markup
 
 PERIODS = ("day", "month", "total")
 BUDGET_FIELDS = ("scope", "name", "per", "limit_usd", "spent_usd", "held_usd", "share_used")
 HOLD_LIFETIME = HOUR + HOUR // 6
 """The API ends a call after about an hour."""
 
-_AMOUNT = re.compile(r"\$?(\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})")
 _SUBJECT, _MOMENT = sa.bindparam("subject", type_=sa.Text), sa.bindparam("moment", type_=sa.BigInteger)
 _APPLYING = (
     budgets.select()
@@ -47,6 +47,7 @@ _COSTS = {
         key_totals.c.start,
         sa.func.sum(key_totals.c.cost_micro),
         sa.func.sum(key_totals.c.cost_pico),
+        sa.func.sum(key_totals.c.unpriced).label("unpriced"),
     )
     .where(key_totals.c.span == sa.bindparam("span"), key_totals.c.start >= _MOMENT, key_totals.c[scope] == _SUBJECT)
     .group_by(key_totals.c.customer, key_totals.c.start)
@@ -64,6 +65,8 @@ class Standing:
     limit: int
     spent: int
     held: int
+    unpriced: int
+    """How many of the period's calls are missing from `spent` until they are repriced."""
 
     @property
     def is_spent(self) -> bool:
@@ -71,7 +74,7 @@ class Standing:
 
 
 def set_budget(ledger: Ledger, scope: str, name: str, per: str, dollars: str) -> None:
-    if not (limit := _AMOUNT.fullmatch(dollars.strip())):
+    if not (limit := re.fullmatch(TYPED_DOLLARS, dollars.strip())):
         raise BadInput("usd", f"{dollars!r} is not an amount such as 500 or 12.50")
     with ledger.writing() as connection:
         announce_change(connection)
@@ -117,8 +120,10 @@ def admit(ledger: Ledger, call: Call, most_cost: int) -> Standing | None:
     with ledger.writing() as connection:
         applying = connection.execute(_APPLYING, {"key": call.key, "customer": call.customer}).all()
         standings = [_standing(connection, budget, call.started_at) for budget in applying]
-        if blocking := [standing for standing in standings if standing.spent + standing.held >= standing.limit]:
-            return max(blocking, key=lambda standing: standing.is_spent)
+        if blocking := [
+            standing for standing in standings if standing.unpriced or standing.spent + standing.held >= standing.limit
+        ]:
+            return max(blocking, key=lambda standing: (standing.is_spent, standing.unpriced))
         micro = -(-with_markup(most_cost, current_markup(connection, call.customer)) // PICO_PER_MICRO)
         hold = (call.id, call.key, call.customer, min(micro, 10**15), now() + HOLD_LIFETIME)
         bulk.insert(connection, holds, [hold], "skip")
@@ -138,11 +143,14 @@ def _standing(connection: sa.Connection, budget: sa.Row[Any], moment: int) -> St
         closed = closed_markups(connection, customer) if budget.per == "total" else {}
         spent += sum(
             with_markup(amount(micro, pico) or 0, closed.get(start, markup))
-            for payer, start, micro, pico in costs
+            for payer, start, micro, pico, _ in costs
             if payer == customer
         )
     limit = from_usd(Decimal(budget.limit_usd))
-    return Standing(budget.scope, budget.subject, budget.per, limit, spent, int(held) * PICO_PER_MICRO)
+    unpriced = 0
+    if any(cost.unpriced for cost in costs):
+        unpriced = awaiting_a_rate(connection, budget.scope, budget.subject, since, moment + DAY)
+    return Standing(budget.scope, budget.subject, budget.per, limit, spent, int(held) * PICO_PER_MICRO, unpriced)
 
 
 def _subject(connection: sa.Connection, scope: str, name: str) -> str:

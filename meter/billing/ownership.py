@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from meter.ledger.booking import maker_of
 from meter.ledger.call import Call
 from meter.ledger.database import Ledger
-from meter.ledger.rows import tags_of
 from meter.ledger.schema import batches, containers, keys
 
 
@@ -31,7 +31,4 @@ def uncollected_batches(ledger: Ledger, since: int) -> list[Call]:
         .where(batches.c.collected_at.is_(None), batches.c.created_at >= since, keys.c.secret_hash.is_not(None))
     )
     with ledger.reading() as connection:
-        return [
-            Call(row.call_id, row.created_at, "", row.key, None, row.customer, tags_of(row.tags), batch_id=row.id)
-            for row in connection.execute(query.order_by(batches.c.created_at))
-        ]
+        return [maker_of(row) for row in connection.execute(query.order_by(batches.c.created_at))]

@@ -10,7 +10,7 @@ from meter.billing.reconcile_sides import WEB_SEARCH, Place, Side, Sides
 from meter.errors import BadInput
 from meter.ledger.selection import Selection
 from meter.ledger.times import DAY, day_of, now, start_of_month
-from meter.pricing.money import from_usd, usd
+from meter.pricing.money import TYPED_DOLLARS, from_usd, usd
 
 FIELDS = (
     *("day", "model", "key", "ledger_usd", "anthropic_usd", "gap_usd"),
@@ -31,7 +31,7 @@ CAUSES = {
     "other day": "the opposite gap is on the next or previous day; meter dates calls and batches by their start",
 }
 
-_TOLERANCE = re.compile(r"\$?(?P<usd>\d{1,12}(\.\d{0,12})?|\.\d{1,12})|(?P<percent>\d{1,3}(\.\d{1,6})?) ?%")
+_TOLERANCE = re.compile(TYPED_DOLLARS + r"|(?P<percent>\d{1,3}(\.\d{1,6})?) ?%")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from meter.pricing.money import in_full
+
 CSV_FIELDS = (
     *("customer", "statement", "status", "section", "month", "model", "kind", "usage_basis"),
     *("quantity", "rate_usd", "amount_usd", "call_id", "started_at"),
@@ -102,10 +104,4 @@ class Statement(Struct, frozen=True):
 
         source = Path(__file__).with_name("statement.html").read_text("utf-8")
         template = jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-        return str(template.render(statement=self, dollars=dollars)) + "\n"
-
-
-def dollars(amount: str) -> str:
-    """Every digit of an amount, and at least the cents."""
-    whole, _, fraction = amount.removeprefix("-").partition(".")
-    return f"{'-' * amount.startswith('-')}${int(whole):,}.{fraction:0<2}"
+        return str(template.render(statement=self, dollars=in_full)) + "\n"

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from meter.billing.customers import current_markup, list_customers
 from meter.billing.names import checked_name
 from meter.billing.statement import Line, Statement, UnknownCall
+from meter.billing.unpriced import awaiting_a_rate
 from meter.errors import BadInput, MeterError, NotFound
 from meter.ledger import bulk
 from meter.ledger.database import Ledger, pruned_before
@@ -77,9 +78,10 @@ def close(ledger: Ledger, customer: str, month: int) -> Statement:
             if month in closed:
                 return closed[month].statement
             draft = _draft(connection, customer, month, markup, closed)
-        if draft.unpriced:
+            unpriced = awaiting_a_rate(connection, "customer", customer, month, start_of_month(month, months_on=1))
+        if unpriced:
             raise MeterError(
-                f"{draft.month} cannot be closed while calls lack a rate ({draft.unpriced:,} of {customer}'s do); "
+                f"{draft.month} cannot be closed while calls lack a rate ({unpriced:,} of {customer}'s do); "
                 f"`meter report --by model --since {draft.month}` shows which; add rates, then run `meter reprice`"
             )
         with ledger.writing() as connection:

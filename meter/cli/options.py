@@ -78,7 +78,7 @@ def with_books(command: Command) -> Command:
         click.get_current_context().call_on_close(books.ledger.close)
         if books.ledger.is_absent:
             warn(f"there was no ledger at {books.ledger.address}, so this is a new one; --data-dir names another")
-        if warning := catch_up(books):
+        if warning := catch_up(books.with_servers_prices() if prices_file else books):
             warn(warning)
         return command(books=books, **others)
 

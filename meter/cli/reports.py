@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from meter import output
-from meter.billing.statement import dollars
 from meter.cli.options import format_option, warn, with_books, with_selection
 from meter.cli.printing import plain, print_rows, print_table, write
 from meter.ledger import listing
@@ -17,7 +16,7 @@ from meter.ledger.schema import TOKEN_FIELDS
 from meter.ledger.selection import NONE, Selection
 from meter.ledger.times import to_datetime
 from meter.output import short_count
-from meter.pricing.money import readable, usd
+from meter.pricing.money import in_full, readable, usd
 
 
 @click.command()
@@ -109,10 +108,10 @@ def print_charge(lines: list[dict[str, Any]], cost: str | None) -> None:
     notes = list(dict.fromkeys(line["basis"] for line in lines))
     rows = [
         [line["model"], f"{line['kind']} [{notes.index(line['basis']) + 1}]", line["quantity"]]
-        + [dollars(line[name]) if line[name] else "?" for name in ("rate_usd", "cost_usd")]
+        + [in_full(line[name]) if line[name] else "?" for name in ("rate_usd", "cost_usd")]
         for line in lines
     ]
-    total = ["total", "", "", "", dollars(cost) if cost else "unpriced"]
+    total = ["total", "", "", "", in_full(cost) if cost else "unpriced"]
     print_table(["model", "kind", "quantity", "rate", "cost"], rows, total, numbers_from=2)
     for number, note in enumerate(notes, 1):
         click.echo(f"[{number}] {plain(note)}")

@@ -17,7 +17,7 @@ from meter.ledger.bookkeeper import catch_up
 from meter.ledger.books import Books
 from meter.ledger.report import report
 from meter.ledger.selection import Selection
-from meter.ledger.times import now
+from meter.ledger.times import SECOND, now
 from meter.pricing.money import readable
 
 BASE_URL = "ANTHROPIC_BASE_URL"
@@ -73,7 +73,8 @@ def run(data_dir: Path | None, database: str | None, prices_file: Path | None, c
     finally:
         tap.end()
     try:
-        _print_summary(books, Selection(since=began, tags={"run": run_id}), kept=data_dir is not None)
+        # A batch's results are dated anywhere in the second in which it was made.
+        _print_summary(books, Selection(since=began - began % SECOND, tags={"run": run_id}), kept=data_dir is not None)
     except MeterError as error:
         warn(f"the calls cannot be summed: {error}")
     sys.exit(code)

@@ -5,10 +5,11 @@ import msgspec
 
 from meter import output
 from meter.billing import statements
-from meter.billing.statement import CSV_FIELDS, Statement, dollars
+from meter.billing.statement import CSV_FIELDS, Statement
 from meter.cli.options import format_option, warn, with_books
 from meter.cli.printing import plain, print_rows, print_table, write
 from meter.ledger.books import Books
+from meter.pricing.money import in_full
 
 
 @click.command()
@@ -39,8 +40,8 @@ def _print_statement(found: Statement) -> None:
     for heading, lines in found.sections().items():
         rows.append([heading, "", "", "", ""])
         for line in lines:
-            rows.append([f"  {line.model}", line.label, line.quantity, *map(dollars, (line.rate_usd, line.amount_usd))])
-    total = ["total", "", "", "", dollars(found.total_usd)]
+            rows.append([f"  {line.model}", line.label, line.quantity, *map(in_full, (line.rate_usd, line.amount_usd))])
+    total = ["total", "", "", "", in_full(found.total_usd)]
     print_table(["model", "kind", "quantity", "rate", "amount"], rows, total, numbers_from=2)
     click.echo("\n" + "\n".join(found.notes()))
     if found.unknown_calls:

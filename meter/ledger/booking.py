@@ -1,5 +1,7 @@
 """Putting closed calls on the books: rows, rollups and what follows from them, in one transaction."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from msgspec.structs import replace
 
@@ -46,14 +48,20 @@ def book(ledger: Ledger, prices: PriceTable, closed: list[Call], on_pruned_days:
     return pending
 
 
+def maker_of(batch: sa.Row[Any]) -> Call:
+    """The call that made a batch, as far as the batch's row tells."""
+    return Call(
+        batch.call_id, batch.created_at, "", batch.key, None, batch.customer, tags_of(batch.tags), batch_id=batch.id
+    )
+
+
 def _charge_to_batch_owners(ledger: Ledger, pending: list[Call]) -> list[Call]:
     """A result belongs to the key, the customer and the moment of the call that made its batch."""
     if not (batch_ids := {call.batch_id for call in pending if call.batch_step == "result"}):
         return pending
     with ledger.reading() as connection:
         owners: dict[str | None, Call] = {
-            made.id: Call(made.call_id, made.created_at, "", made.key, None, made.customer, tags_of(made.tags))
-            for made in connection.execute(batches.select().where(batches.c.id.in_(batch_ids)))
+            made.id: maker_of(made) for made in connection.execute(batches.select().where(batches.c.id.in_(batch_ids)))
         }
     owners |= {call.batch_id: call for call in pending if call.batch_step == "created"}
     return [
@@ -99,6 +107,10 @@ def _note_batches(connection: sa.Connection, new: list[Call]) -> None:
             connection.execute(outstanding.values(collected_at=call.started_at))
         collected = sa.select(batches.c.call_id).where(this_batch, batches.c.collected_at.is_not(None))
         connection.execute(holds.delete().where(holds.c.call_id.in_(collected)))
+    # A deleted batch can no longer be collected. It stays outstanding, as it may have cost money.
+    if deleted := [call.batch_id for call in new if call.batch_step == "deleted"]:
+        makers = sa.select(batches.c.call_id).where(batches.c.id.in_(deleted))
+        connection.execute(holds.delete().where(holds.c.call_id.in_(makers)))
 
 
 def release_stale_holds(ledger: Ledger, moment: int) -> None:

@@ -34,6 +34,15 @@ class Books:
                 books.prices_file = Path(binding.prices)
         return books
 
+    def with_servers_prices(self) -> "Books":
+        """For draining the journal, which a price file that is only being tried out must not affect."""
+        binding = self.folder.binding()
+        if binding is None or (binding.prices and not Path(binding.prices).exists()):
+            return self
+        served = Books(self.folder.path, None, Path(binding.prices) if binding.prices else None)
+        served.ledger, served.database = self.ledger, self.database
+        return served
+
     @cached_property
     def prices(self) -> PriceTable:
         return PriceTable(self.prices_file)

@@ -5,6 +5,8 @@ from fractions import Fraction
 
 PICO_PER_USD = 10**12
 PICO_PER_MICRO = 10**6
+TYPED_DOLLARS = r"\$?(?P<usd>\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})"
+"""A pattern for an amount as people type it."""
 
 
 def usd(pico: int) -> str:
@@ -24,6 +26,12 @@ def rate_usd(kind: str, rate: int) -> str:
 
 def with_markup(pico: int, percent: Decimal) -> int:
     return round(pico * (1 + Fraction(percent) / 100)) if percent else pico
+
+
+def in_full(dollars: str) -> str:
+    """Every digit of an amount, and at least the cents."""
+    whole, _, fraction = dollars.removeprefix("-").partition(".")
+    return f"{'-' * dollars.startswith('-')}${int(whole):,}.{fraction:0<2}"
 
 
 def readable(dollars: str | None) -> str:
