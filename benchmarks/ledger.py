@@ -16,6 +16,7 @@ PARTS = {
     "lookups": ledger_queries.lookups,
     "routes": ledger_surfaces.routes,
     "commands": ledger_surfaces.commands,
+    "statement": ledger_jobs.statement,
     "catch-up": ledger_jobs.catch_up,
     "jobs": ledger_jobs.bulk_jobs,
 }

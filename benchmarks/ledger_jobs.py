@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from benchmarks import ledger_traffic as traffic
 from benchmarks.ledger_build import DAYS, UNTIL, drop_later_calls, settle, warm_message_index
-from benchmarks.ledger_timing import cost_of, timed
+from benchmarks.ledger_timing import cost_of, duration, timed
 from meter.ledger.bookkeeper import Bookkeeper
 from meter.ledger.database import write_meta
 from meter.ledger.journal import Journal
@@ -76,6 +76,13 @@ def bulk_jobs(small, large):
     yield "Job", *(head.format(month.calls * days // DAYS) for month, days in ranges for head in heads)
     for job in ("export", "export --format jsonl", "export --lines", "check", "reprice", "reprice --yes"):
         yield f"`meter {job}`", *(cell for month, days in ranges for cell in _run(job.split(), month, days))
+
+
+def statement(*months):
+    yield "Ledger", "Time", "Peak memory"
+    for month in months:
+        cost = cost_of(month.meter, "statement", "--customer=customer-00", "--month=2026-11")
+        yield f"{month.calls:,} calls", duration(cost.seconds), f"{cost.peak_bytes / 10**6:.0f} MB"
 
 
 def _run(job, month, days):

@@ -44,12 +44,19 @@ def reports(_, large):
     _plain(large.ledger, Selection(SINCE, UNTIL), [])
     for by, zone in [*((["key"], zone) for zone in ZONES), (["day", "model"], "UTC")]:
         selection = Selection.parse(large.books.prices, since="2026-11", until="2026-12", tz=zone)
-        ours = partial(report, large.ledger, selection, by)
-        slow, expected = timed(partial(_plain, large.ledger, selection, by))
-        found = {tuple(row[name] for name in (*by, "requests", *TOKEN_FIELDS, "cost_usd")) for row in ours().rows}
-        assert found == expected and found, f"the report by {by} in {zone} differs from the rows"
-        [fast] = medians(21, ours)
+        # On SQLite a plain query takes most of a minute, and the ratio is far from its target.
+        rounds = [_race(large.ledger, selection, by) for _ in range(1 if large.ledger.is_sqlite else 5)]
+        fast, slow = sorted(rounds, key=lambda times: times[1] / times[0])[len(rounds) // 2]
         yield f"by {' and '.join(by)}, {zone}", duration(fast), duration(slow), f"{slow / fast:,.0f}"
+
+
+def _race(ledger, selection, by):
+    """Returns the seconds that the report and the plain query take."""
+    ours = partial(report, ledger, selection, by)
+    slow, expected = timed(partial(_plain, ledger, selection, by))
+    found = {tuple(row[name] for name in (*by, "requests", *TOKEN_FIELDS, "cost_usd")) for row in ours().rows}
+    assert found == expected and found, f"the report by {by} in {selection.zone} differs from the rows"
+    return medians(21, ours)[0], slow
 
 
 def _plain(ledger, selection, by):
