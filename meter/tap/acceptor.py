@@ -5,6 +5,8 @@ import logging
 import socket
 from collections.abc import Callable
 
+import aiofastnet
+
 AT_ONCE = 32
 """Leaves a share of a burst to the other taps."""
 RETRY_SECONDS = 0.5
@@ -46,6 +48,6 @@ class Acceptor:
 
     async def _join(self, client: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(self._new_protocol, client)
+            await aiofastnet.connect_accepted_socket(self._loop, self._new_protocol, client)
         except OSError:
             client.close()

@@ -18,8 +18,8 @@ from meter.tap.settings import TapSettings
 
 # Short, because a call sent on a connection that the upstream has just closed fails, and is never sent again.
 KEEP_IDLE_SECONDS = 15
-# The default of 256 KB each way would be most of an open stream's memory.
-TLS_BUFFER_BYTES = 2 * (16 * 1024 + 64)
+# One TLS record each way. The default of 256 KB would be most of an open stream's memory.
+TLS_BUFFERS = dict.fromkeys(("ssl_incoming_bio_size", "ssl_outgoing_bio_size"), 16 * 1024 + 64)
 
 
 class Upstream:
@@ -32,8 +32,7 @@ class Upstream:
         self._proxy = _proxy_for(url)
         self._tls: dict[str, Any] = {}
         if url.scheme == "https":
-            buffers = dict.fromkeys(("ssl_incoming_bio_size", "ssl_outgoing_bio_size"), TLS_BUFFER_BYTES)
-            self._tls = {"ssl": _tls_context(), "server_hostname": self._host, **buffers}
+            self._tls = {"ssl": _tls_context(), "server_hostname": self._host, **TLS_BUFFERS}
         self._all: set[Connection] = set()
         self._idle: dict[Connection, None] = {}
 
