@@ -169,6 +169,17 @@ def test_overload_now_ignores_the_range(books, visit):
     assert f"25.0% overloaded, most on {MODEL}" in text(visit(f"/?{MARCH}"), "#now")
 
 
+def test_the_errors_link_lists_the_calls_that_it_counts(books, visit):
+    outcomes = ("complete", "error", "truncated", "disconnected")
+    put(books, *(closed_call("2026-03-02", outcome=outcome) for outcome in outcomes))
+    tab = visit(f"/?{MARCH}")
+    tab.get_by_role("link", name="50.0% errors").click()
+    tab.click("summary")
+    with tab.expect_navigation():
+        tab.get_by_role("button", name="Apply").click()
+    assert sorted(tab.locator("tbody .badge").all_text_contents()) == ["error", "truncated"]
+
+
 def test_spend_is_set_against_the_period_before(books, visit):
     put(books, *map(closed_call, ("2026-02-01", "2026-02-28T23:59", "2026-03-01", "2026-03-09", "2026-03-31")))
     assert "+50.0% on $0.021 in the period before" in text(visit(f"/?{MARCH}"), "#spend")

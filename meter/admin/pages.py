@@ -18,6 +18,7 @@ from meter.admin.window import presets, typed
 from meter.errors import BadInput, MeterError
 from meter.ledger import listing, report
 from meter.ledger.call import OUTCOMES
+from meter.ledger.rollups import FAILED_OUTCOMES
 from meter.ledger.selection import NONE
 from meter.ledger.times import day_of, now, parse_zone, start_of_month
 from meter.pricing.money import in_full, readable
@@ -49,6 +50,7 @@ class Pages:
             "COLOURS": COLOURS,
             "NONE": NONE,
             "OUTCOMES": OUTCOMES,
+            "FAILED": ",".join(FAILED_OUTCOMES),
             "RECENT_MINUTES": RECENT_MINUTES,
         }
 

@@ -57,7 +57,7 @@ _filter_options = stacked(
     click.option("--key", metavar="NAME", help="Only this key, by name or fingerprint."),
     click.option("--customer", metavar="NAME", help="Only this customer."),
     click.option("--model", metavar="ID", help="Only this model."),
-    click.option("--outcome", metavar="OUTCOME", help=f"Only one of: {', '.join(OUTCOMES)}."),
+    click.option("--outcome", metavar="OUTCOMES", help=f"Any of {', '.join(OUTCOMES)}, with commas between."),
     click.option("--tag", metavar="NAME=VALUE", multiple=True, help="Only calls with this tag. May be repeated."),
 )
 

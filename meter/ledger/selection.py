@@ -60,10 +60,10 @@ class Selection:
         end = parse_time("until", until, zone) if until else None
         if start is not None and end is not None and start >= end:
             raise BadInput("until", "must be later than since, as it is exclusive")
-        typed = {"key": key, "customer": customer, "model": model, "outcome": outcome and outcome.lower()}
+        typed = {"key": key, "customer": customer, "model": model}
         filters = {name: [_filter_value(name, value)] for name, value in typed.items() if value}
-        if filters.get("outcome", ["complete"])[0] not in OUTCOMES:
-            raise BadInput("outcome", f"{outcome!r} is not one of {', '.join(OUTCOMES)}")
+        if outcome:
+            filters["outcome"] = [_parse_outcome(name) for name in outcome.split(",")]
         if model and (dated := prices.aliases.get(model.strip().lower())):
             filters["model"].append(dated)
         return cls(start, end, zone, filters, _parse_tags(tag))
@@ -123,6 +123,12 @@ def _filter_value(name: str, typed: str) -> str:
     if not typed.isprintable():
         raise BadInput(name, "must not hold control characters")
     return "" if typed == NONE else typed.strip()
+
+
+def _parse_outcome(typed: str) -> str:
+    if (outcome := typed.strip().lower()) not in OUTCOMES:
+        raise BadInput("outcome", f"{typed!r} is not one of {', '.join(OUTCOMES)}")
+    return outcome
 
 
 def _parse_tags(pairs: Sequence[str]) -> dict[str, str]:
