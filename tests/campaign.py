@@ -195,7 +195,7 @@ class Campaign:
             "database locked": faults.database_locked,
             "record refused": lambda meter: faults.database_refusing(meter, '%777"%'),
             "upstream refuses": lambda meter: _setting(self.load, "upstream_is_up", False),
-            "out of descriptors": lambda meter: faults.out_of_descriptors(self._one(meter, "tap")),
+            "out of descriptors": lambda meter: faults.out_of_descriptors(self._serving_tap(meter)),
         }
         if self._disk.mounted:
             kinds["disk full"] = lambda meter: self._disk.full()
@@ -275,14 +275,20 @@ class Campaign:
             "journal_mb": sum(map(_size, journal)) // 2**20,
         }
 
-    def _one(self, meter, role):
-        return self._chance.choice(eventually(lambda: faults.processes(meter, role)))
+    def _serving_tap(self, meter):
+        """Not one that is still starting, which cannot do so without descriptors."""
+
+        def has_clients(tap):
+            return any(link.raddr and link.laddr.port == self._ports[meter] for link in tap.net_connections())
+
+        return self._chance.choice(eventually(lambda: list(filter(has_clients, faults.processes(meter, "tap")))))
 
     @contextlib.contextmanager
     def _killing(self, meter, role):
         yield
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._one(meter, role).kill()
+        victim = self._chance.choice(eventually(lambda: faults.processes(meter, role)))
+        victim.kill()
+        eventually(lambda: faults.is_gone(victim))
 
     @contextlib.contextmanager
     def _both(self, fault, meter):
