@@ -44,11 +44,10 @@ class Connection(asyncio.Protocol):
 
     def _expect_reply(self, head_only: bool, sending: bool) -> None:
         self._head_only, self._sending = head_only, sending
-        self._head_given = self._complete = self._keep_alive = False
+        self._head_given = self._complete = self._keep_alive = self._ends_by_closing = False
         self._status = self._bytes_without_body = 0
         self._reason = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._fields: Fields = {}
 
     def send(self, listener: Listener, head: bytes, body: bytes, *, head_only: bool, more: bool) -> None:
         """With `more`, the body follows through `send_more`."""
@@ -104,8 +103,9 @@ class Connection(asyncio.Protocol):
                 if broken:
                     self.fail(Refusal(502, "the upstream's reply is not valid HTTP"))
                 return
-            self._head_given = True
-            listener.on_head(self._status, self._reason, self._headers, self._fields)
+            fields = fields_of(self._headers)
+            self._head_given, self._ends_by_closing = True, ends_by_closing(fields)
+            listener.on_head(self._status, self._reason, self._headers, fields)
             self._headers = []
         body = pieces.pop() if len(pieces) == 1 else b"".join(pieces)
         pieces.clear()
@@ -118,7 +118,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._on_lost(self)
-        if self.listener and self._head_given and ends_by_closing(self._fields) and error is None:
+        if self.listener and self._ends_by_closing and error is None:
             self._finish(self.listener, b"", reusable=False)
         else:
             self.fail(Refusal(502, "the upstream closed the connection before it had replied"))
@@ -150,7 +150,7 @@ class Connection(asyncio.Protocol):
         if (status := self._parser.get_status_code()) < 200:
             self._headers, self._reason = [], b""
             return
-        self._status, self._fields = status, fields_of(self._headers)
+        self._status = status
         # The parser cannot be told that a reply to HEAD has no body, so that connection is not used again.
         self._complete = self._head_only
 

@@ -55,6 +55,7 @@ class Relay:
         self.exchanges.add(exchange)
         try:
             await self._send(request, target, fields, exchange)
+            del fields  # This frame lives as long as the stream.
             return await exchange.reply()
         except _Unjournalled as refusal:
             self._vitals.refused_for_journal += 1
