@@ -25,6 +25,8 @@ class Workload:
     event_bytes: int = 15
     text: str = "x"
     path: str = "/v1/messages"
+    longest_ramp: int = 10
+    """Seconds over which the clients join."""
 
 
 WORKLOADS = {
@@ -34,6 +36,8 @@ WORKLOADS = {
     "short": Workload(10_000, 32, 20, 0, 500, stream=False),
     "single": Workload(1_000, 1, 5, 0, 500),
     "crowd": Workload(5_000, 5_000, 10, 2_000, 100_000),
+    # Slow enough for any proxy to keep up, so that its memory is that of 5,000 streams open at both ends.
+    "slow-crowd": Workload(5_000, 5_000, 25, 2_000, 100_000, longest_ramp=40),
     "recordings": Workload(1_000, 100, 0, 10, 50_000, text=MIXED_TEXT),
     "openai": Workload(600, 200, 100, 20, 2_000, path="/v1/chat/completions"),
     "big-events": Workload(200, 20, 20, 10, 2_000, event_bytes=50_000),
@@ -106,7 +110,7 @@ async def send_all(work, port, headers):
     """The seconds to the first byte of each reply that arrived whole."""
     loop, request = asyncio.get_running_loop(), request_bytes(work, port, headers)
     tickets, waits = iter(range(work.calls)), []
-    ramp = min(work.events * work.gap_ms / 1000, 10)
+    ramp = min(work.events * work.gap_ms / 1000, work.longest_ramp)
 
     async def user(number):
         await asyncio.sleep(ramp * number / work.at_once)
