@@ -22,7 +22,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
-import psutil
 import uvloop
 from aiohttp import web
 
