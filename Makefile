@@ -1,4 +1,5 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= $(shell command -v python$(VERSION) || echo python3)
 COMPOSE ?= docker compose
 BIN := .venv/bin
 
@@ -33,7 +34,7 @@ bench: .venv/dev.stamp
 
 # Moves every pin to the newest version that pyproject.toml allows. Needs uv.
 pins:
-	uv pip compile --quiet --upgrade --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+	uv pip compile --quiet --upgrade --universal --python-version $(VERSION) --all-extras --no-header --no-annotate \
 		pyproject.toml -o constraints.txt
 
 $(BIN)/python:

@@ -45,7 +45,7 @@ class Proxy:
     admin_url: str | None = None
 
     def rows(self):
-        with contextlib.closing(sqlite3.connect(self.ledger, 60)) as connection:
+        with contextlib.closing(sqlite3.connect(self.ledger, timeout=60)) as connection:
             return connection.execute("SELECT count(*) FROM calls").fetchone()[0]
 
 

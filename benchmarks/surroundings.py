@@ -33,7 +33,7 @@ def disturbance(proxy):
             with urllib.request.urlopen(proxy.admin_url + path) as response:
                 response.read()
 
-    with ThreadPoolExecutor(2) as pool, contextlib.closing(sqlite3.connect(proxy.ledger, 60)) as connection:
+    with ThreadPoolExecutor(2) as pool, contextlib.closing(sqlite3.connect(proxy.ledger, timeout=60)) as connection:
         connection.execute("BEGIN EXCLUSIVE")
         fetches = [pool.submit(fetch, "/api/report?by=tag:run,hour", 0), pool.submit(fetch, "/metrics", 0.5)]
         try:

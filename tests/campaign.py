@@ -117,7 +117,7 @@ class Load:
             try:
                 async with asyncio.timeout(60):
                     served = await self._call(session, number, random.Random(f"{self._plan.seed}/{number}"))
-            except (aiohttp.ClientError, OSError):
+            except aiohttp.ClientError, OSError:
                 served = False
             if not served:
                 await asyncio.sleep(0.2)

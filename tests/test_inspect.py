@@ -205,7 +205,7 @@ def test_a_file_saved_on_windows_reads_the_same(saved, encoding):
         (b"\x1f\x8b\x08\x01\x01", "--compressed"),
         (b'{"model": "x", "messages": []}', "not a message"),
         (b'{"content": [', "truncated"),
-        (b'{"content":' + b"[" * 100_000, "recursion"),
+        (b'{"content":' + b"[" * 1_000_000, "nested too deeply"),
         (b" " * (MAX_FILE_BYTES + 1), "over the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

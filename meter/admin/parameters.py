@@ -20,7 +20,7 @@ class Parameters:
         for name, value in pairs:
             self._values.setdefault(name, []).extend(filter(None, [value]))
 
-    def allow(self, *names: str) -> "Parameters":
+    def allow(self, *names: str) -> Parameters:
         """A mistyped filter that was passed over would give the wrong total with no warning."""
         if unknown := [name or "(no name)" for name in self._values if name not in names]:
             raise BadInput(", ".join(unknown), f"unknown here; the parameters are {', '.join(names)}")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -19,7 +19,6 @@ TIMEOUT_SECONDS = 30
 _SQLITE_STEPS_BETWEEN_CHECKS = 200_000
 _STATUSES = {BadInput: 400, NotFound: 404, Ambiguous: 409}
 
-_Result = TypeVar("_Result")
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
@@ -37,10 +36,10 @@ class Queries:
         self._threads = ThreadPoolExecutor(THREADS, "query")
         sa.event.listen(self.ledger.engine, "begin", self._stop_at_deadline)
 
-    async def run(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+    async def run[T](self, work: Callable[..., T], *arguments: object) -> T:
         deadline = time.monotonic() + self._timeout
 
-        def in_thread() -> _Result:
+        def in_thread() -> T:
             _deadline.set(deadline)
             return work(*arguments)
 

@@ -15,7 +15,7 @@ class Window:
     until: int
     zone: tzinfo
 
-    def before(self, now: int) -> "Window":
+    def before(self, now: int) -> Window:
         """The period before. One that is still running is compared with as much of that as has passed of it."""
         if all(edge == start_of_month(edge, self.zone) for edge in (self.since, self.until)):
             first, last = to_datetime(self.since, self.zone), to_datetime(self.until, self.zone)

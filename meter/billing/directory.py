@@ -58,7 +58,7 @@ class Directory:
                 if saved is not self.known:
                     self._books.folder.replace(self._books.folder.known_keys, msgspec.json.encode(self.known))
                     saved = self.known
-            except (Unavailable, OSError):
+            except Unavailable, OSError:
                 pass  # The bookkeeper and the journal report these.
             except Exception:
                 log.exception("cannot load the keys")

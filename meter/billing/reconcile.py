@@ -42,7 +42,7 @@ class Tolerance:
     share: Fraction
 
     @classmethod
-    def parse(cls, typed: str) -> "Tolerance":
+    def parse(cls, typed: str) -> Tolerance:
         if not (found := _TOLERANCE.fullmatch(typed.strip())):
             raise BadInput("tolerance", f"{typed!r} is not dollars such as 0.50, or a share such as 1%")
         return cls(from_usd(Decimal(found["usd"] or 0)), Fraction(found["percent"] or 0) / 100)

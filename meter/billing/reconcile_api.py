@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from decimal import Decimal
 from time import sleep
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -26,7 +26,6 @@ LONGEST_WAIT_SECONDS = 60
 LONGEST_RANGE = 31 * DAY
 MAX_PAGE_BYTES = 2**25
 
-T = TypeVar("T")
 Cents = Annotated[str, Meta(pattern=r"^-?\d{1,15}(\.\d{1,30})?([eE][-+]?\d\d?)?$")]
 Moment = Annotated[datetime, Meta(tz=True)]
 
@@ -90,7 +89,7 @@ class ApiKey(Struct):
     partial_key_hint: str | None = None
 
 
-class Page(Struct, Generic[T]):
+class Page[T](Struct):
     data: list[T]
     has_more: bool | None = None
     next_page: str | None = None
@@ -130,7 +129,7 @@ class AdminApi:
     def costs(self, since: int, until: int) -> Iterator[Page[CostRow]]:
         return self._report("analytics/cost", Page[CostRow], since, until, "cost_type")
 
-    def _report(self, path: str, shape: type[Page[T]], since: int, until: int, *also_by: str) -> Iterator[Page[T]]:
+    def _report[T](self, path: str, shape: type[Page[T]], since: int, until: int, *also_by: str) -> Iterator[Page[T]]:
         for start in range(since, until, LONGEST_RANGE):
             query = {
                 "starting_at": rfc3339(start),
@@ -143,7 +142,9 @@ class AdminApi:
             }
             yield from self._pages(path, shape, query, "page")
 
-    def _pages(self, path: str, shape: type[Page[T]], query: Mapping[str, Any], cursor_name: str) -> Iterator[Page[T]]:
+    def _pages[T](
+        self, path: str, shape: type[Page[T]], query: Mapping[str, Any], cursor_name: str
+    ) -> Iterator[Page[T]]:
         query, seen = {**query, "limit": 1000}, set()
         while True:
             try:

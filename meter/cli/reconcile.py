@@ -64,7 +64,7 @@ def reconcile(books: Books, since: str | None, until: str | None, tolerance: str
         click.get_current_context().exit(GAP_STATUS)
 
 
-def _print_gaps(found: "Reconciliation", meanings: dict[str, str]) -> None:
+def _print_gaps(found: Reconciliation, meanings: dict[str, str]) -> None:
     """Only the rows past the tolerance; the total is of all rows."""
 
     def amounts(row: dict[str, Any]) -> list[str]:
@@ -82,7 +82,7 @@ def _print_gaps(found: "Reconciliation", meanings: dict[str, str]) -> None:
         click.echo(f"{cause}: {meanings[cause]}.")
 
 
-def _verdict(found: "Reconciliation") -> str:
+def _verdict(found: Reconciliation) -> str:
     gaps, timing = (sum(row["status"] == status for row in found.rows) for status in ("gap", "timing"))
     verdict = f"Rows past the tolerance: {gaps:,} of {len(found.rows):,}" + f", and {timing:,} by timing" * bool(timing)
     return verdict + (". Their sum is past it; --format csv lists them." if not (gaps or found.agrees) else ".")

@@ -39,7 +39,7 @@ class Workload:
     def fingerprint(self) -> str:
         return keys.digest(self.secret.encode())[: keys.FINGERPRINT_LENGTH]
 
-    def draw(self, random: Random) -> "Draw":
+    def draw(self, random: Random) -> Draw:
         prompt, output = (
             round(n * random.lognormvariate(-0.1, 0.45)) for n in (self.prompt_tokens, self.output_tokens)
         )

@@ -46,7 +46,8 @@ def explain(saved: bytes) -> tuple[dict[str, str], Account]:
         return head, _of_json(body) if body.startswith(b"{") else _of_stream(body)
     except UNREADABLE as error:
         status = f" ({head['status']})" if head else ""
-        raise MeterError(f"the file{status} is not a reply that meter can read: {error}") from None
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise MeterError(f"the file{status} is not a reply that meter can read: {cause}") from None
 
 
 def _of_json(body: bytes) -> Account:

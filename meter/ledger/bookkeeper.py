@@ -75,7 +75,7 @@ class Bookkeeper:
         prices = self._books.prices
         try:
             new = book(self._books.ledger, prices, closed)
-        except (Unavailable, MemoryError):
+        except Unavailable, MemoryError:
             raise
         except Exception as error:
             if len(closed) > 1:

@@ -21,7 +21,7 @@ class Books:
     @classmethod
     def as_last_served(
         cls, data_dir: Path | None, database: str | None, prices_file: Path | None, needs_ledger: bool = True
-    ) -> "Books":
+    ) -> Books:
         """For commands: what is not given is as the folder's last server had it."""
         books = cls(data_dir, database, prices_file)
         if binding := books.folder.binding():
@@ -34,7 +34,7 @@ class Books:
                 books.prices_file = Path(binding.prices)
         return books
 
-    def with_servers_prices(self) -> "Books":
+    def with_servers_prices(self) -> Books:
         """For draining the journal, which a price file that is only being tried out must not affect."""
         binding = self.folder.binding()
         if binding is None or (binding.prices and not Path(binding.prices).exists()):

@@ -151,7 +151,7 @@ def _add(sums: Sums, more: Iterable[tuple[Key, Sequence[int]]]) -> None:
     """Keys that come to nothing are dropped."""
     for key, values in more:
         if held := sums.get(key):
-            values = list(map(add, held, values))
+            values = list(map(add, held, values, strict=False))
         if _is_nothing(values):
             sums.pop(key, None)
         else:

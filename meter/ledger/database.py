@@ -45,7 +45,7 @@ class Refused(MeterError):
 def parse_url(text: str) -> sa.URL:
     try:
         url = sa.make_url(text.strip())
-    except (exc.ArgumentError, ValueError):
+    except exc.ArgumentError, ValueError:
         url = sa.URL.create("unreadable")
     backend = url.get_backend_name().lower()
     if backend in ("postgresql", "postgres"):

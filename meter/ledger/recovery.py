@@ -52,7 +52,7 @@ def retry(books: Books, on_pruned_days: bool) -> Iterator[tuple[Path, str | None
                 yield path, "damaged, so no call can be read from it"
                 continue
             book(books.ledger, prices, [call], on_pruned_days)
-        except (Unavailable, MemoryError):
+        except Unavailable, MemoryError:
             raise
         except FileNotFoundError:
             continue  # Another retry has booked it.

@@ -54,7 +54,7 @@ class Selection:
         model: str | None = None,
         outcome: str | None = None,
         tag: Sequence[str] = (),
-    ) -> "Selection":
+    ) -> Selection:
         zone = parse_zone(tz)
         start = parse_time("since", since, zone) if since else None
         end = parse_time("until", until, zone) if until else None
@@ -68,12 +68,12 @@ class Selection:
             filters["model"].append(dated)
         return cls(start, end, zone, filters, _parse_tags(tag))
 
-    def or_this_month(self) -> "Selection":
+    def or_this_month(self) -> Selection:
         if self.since is not None or self.until is not None:
             return self
         return replace(self, since=start_of_month(now(), self.zone), until=start_of_month(now(), self.zone, 1))
 
-    def resolved(self, connection: sa.Connection) -> "Selection":
+    def resolved(self, connection: sa.Connection) -> Selection:
         """The same, with a key's name turned into its fingerprint."""
         if "key" not in self.filters:
             return self

@@ -40,7 +40,7 @@ class Child:
     def may_start(self) -> bool:
         return self.pid is None and time.monotonic() - self._started > RESTART_PAUSE_SECONDS
 
-    def start(self, siblings: list["Child"]) -> None:
+    def start(self, siblings: list[Child]) -> None:
         self._started = time.monotonic()
         orders_in, self._pipe = os.pipe()
         try:
@@ -79,7 +79,7 @@ class Child:
         self.hurry()
         return os.waitstatus_to_exitcode(ended[1])
 
-    def _live(self, orders_in: int, siblings: list["Child"]) -> None:
+    def _live(self, orders_in: int, siblings: list[Child]) -> None:
         try:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)

@@ -34,7 +34,7 @@ def run_to_end(command: Sequence[str], environment: Mapping[str, str], chore: Ca
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
-def _new_witness() -> "subprocess.Popen[bytes]":
+def _new_witness() -> subprocess.Popen[bytes]:
     """A bystander in the process group.
 
     Ctrl-C goes to the whole group, and passing it on would make it two; `kill PID` comes here alone, and must
@@ -44,6 +44,6 @@ def _new_witness() -> "subprocess.Popen[bytes]":
     return subprocess.Popen(script, shell=True, env={}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 
 
-def _was_signalled(witness: "subprocess.Popen[bytes]") -> bool:
+def _was_signalled(witness: subprocess.Popen[bytes]) -> bool:
     witness.communicate(b"\n")
     return witness.returncode < 0

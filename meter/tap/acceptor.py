@@ -35,7 +35,7 @@ class Acceptor:
         for _ in range(AT_ONCE):
             try:
                 client, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionError):
+            except BlockingIOError, ConnectionError:
                 return
             except OSError as error:
                 log.error("new clients must wait: %s", error.strerror)

@@ -30,7 +30,7 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, on_free: Callable[["Connection"], None], on_lost: Callable[["Connection"], None]) -> None:
+    def __init__(self, on_free: Callable[[Connection], None], on_lost: Callable[[Connection], None]) -> None:
         self.listener: Listener | None = None
         self.quiet_for = 0.0
         """Seconds with no traffic. The pool counts it up."""
@@ -93,7 +93,7 @@ class Connection(asyncio.Protocol):
         self.quiet_for = 0
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserError, httptools.HttpParserUpgrade:
             broken = True
         # The parser holds on to a head or a trailer, however long.
         self._bytes_without_body = 0 if pieces else self._bytes_without_body + len(data)

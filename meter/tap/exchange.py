@@ -82,7 +82,7 @@ class Exchange:
                 else:
                     self._wake = asyncio.get_running_loop().create_future()
                     await self._wake
-            except (asyncio.CancelledError, OSError):
+            except asyncio.CancelledError, OSError:
                 # aiohttp cancels the handler when its client leaves.
                 self._client, self.keep_alive, self.metering.client_left = None, False, True
                 if not self._settings.drain_on_disconnect:

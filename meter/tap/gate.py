@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from meter.billing import budgets, keys, ownership
 from meter.billing.directory import Directory
@@ -23,8 +23,6 @@ from meter.wire.request import Ask
 DATABASE_WAIT_SECONDS = 8
 BOOKING_DELAY_SECONDS = 2
 """How long to allow for a call that has just ended to reach the ledger."""
-
-T = TypeVar("T")
 
 
 class Gate:
@@ -102,19 +100,19 @@ class Gate:
             if subject in budgeted:
                 self._last_settled[subject] = monotonic()
 
-    async def ask_ledger(self, question: Callable[..., T], *arguments: Any) -> T:
+    async def ask_ledger[T](self, question: Callable[..., T], *arguments: Any) -> T:
         try:
             async with asyncio.timeout(DATABASE_WAIT_SECONDS):
                 loop = asyncio.get_running_loop()
                 return await loop.run_in_executor(self._threads, question, self._books.ledger, *arguments)
-        except (Unavailable, TimeoutError):
+        except Unavailable, TimeoutError:
             raise Refusal(503, "this call needs the database, which is unreachable", retry_after=5) from None
 
     async def _is_collected_soon(self, batch_id: str) -> bool:
         owner = await self._once_booked(lambda owner: bool(owner and owner[1]), ownership.batch_owner, batch_id)
         return bool(owner and owner[1])
 
-    async def _once_booked(self, is_final: Callable[[T], bool], question: Callable[..., T], *arguments: Any) -> T:
+    async def _once_booked[T](self, is_final: Callable[[T], bool], question: Callable[..., T], *arguments: Any) -> T:
         """Ask again for a moment, since the answer may hang on a call that is still in the journal."""
         deadline = monotonic() + BOOKING_DELAY_SECONDS
         while not is_final(answer := await self.ask_ledger(question, *arguments)) and monotonic() < deadline:

@@ -65,7 +65,7 @@ class Relay:
             return exchange.refuse(unreachable.refusal, "error")
         except Refusal as refusal:
             return exchange.refuse(refusal, "rejected")
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             exchange.end("disconnected")
             raise
         finally:

@@ -24,7 +24,7 @@ from meter.telemetry.vitals import TapVitals
 
 CHORE_SECONDS = 0.5
 MAX_HEADER_BYTES = 2**16
-# At Python's 700, looking for cycles takes a tenth of the time when thousands of streams are open.
+# Fewer collections than Python's default, as each is slow when thousands of streams are open.
 OBJECTS_BETWEEN_COLLECTIONS = 10_000
 # Longer than load balancers keep an idle connection, so that they are the ones to close it.
 CLIENT_KEEP_ALIVE_SECONDS = 650

@@ -98,7 +98,7 @@ class Telemetry:
             self._spans.add(call, charge, basis, name or call.key)
 
 
-def _span_sender() -> "SpanSender | None":
+def _span_sender() -> SpanSender | None:
     """None unless the standard variables ask for traces. Until then, nothing of OpenTelemetry is loaded."""
 
     def setting(name: str) -> str:

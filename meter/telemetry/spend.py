@@ -32,7 +32,7 @@ class Spend:
             # A counter cannot fall, so what caching saved and what it lost are counted apart.
             saved = charge.saved
             more = (*charge.quantities, charge.cost or 0, saved if saved > 0 else 0, -saved if saved < 0 else 0)
-            self._sums[pair] = tuple(map(add, self._sums.get(pair, _NOTHING), more))
+            self._sums[pair] = tuple(map(add, self._sums.get(pair, _NOTHING), more, strict=False))
         if call.rate_limits and call.generates and pair in self._sums:
             # Headers come at a call's start, so a long call's are older than those of one that ended before it.
             latest = self._rate_limits.get(pair)

@@ -7,6 +7,13 @@ import time
 HEARTBEAT_SECONDS = 10
 
 
+def _with_annotated_fields[T: type[ctypes.Structure]](structure: T) -> T:
+    kinds = {int: ctypes.c_int64, float: ctypes.c_double}
+    structure._fields_ = [(name, kinds[kind]) for name, kind in structure.__annotations__.items()]
+    return structure
+
+
+@_with_annotated_fields
 class TapVitals(ctypes.Structure):
     """Written by one tap, and kept for the tap that replaces it."""
 
@@ -19,18 +26,13 @@ class TapVitals(ctypes.Structure):
     relayed_without_journal: int
     records_dropped: int
 
-    _fields_ = tuple(
-        (name, ctypes.c_double if kind is float else ctypes.c_int64) for name, kind in __annotations__.items()
-    )
 
-
+@_with_annotated_fields
 class ServerVitals(ctypes.Structure):
     """Written by the supervisor."""
 
     draining: int
     restarts: int
-
-    _fields_ = (("draining", ctypes.c_int64), ("restarts", ctypes.c_int64))
 
 
 class Vitals:

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -16,7 +16,6 @@ MAX_EVENTS = 2_000_000
 UNREADABLE = (ValueError, RecursionError)
 """What decoding bytes that are not the expected JSON can raise."""
 
-T = TypeVar("T")
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 _STATUS_ERRORS = {
@@ -37,7 +36,7 @@ def error_type_for(status: int) -> str:
     return _STATUS_ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
 
 
-def decode_leniently(decode: Callable[[bytes | bytearray], T], text: bytes | bytearray) -> T:
+def decode_leniently[T](decode: Callable[[bytes | bytearray], T], text: bytes | bytearray) -> T:
     """JSON allows half of a surrogate pair, and msgspec does not. It must not cost a reply its counts."""
     try:
         return decode(text)

@@ -22,7 +22,7 @@ class Ask(Struct, gc=False):
     answers: int = 1
     fast: bool = False
     size: int = 0
-    fallbacks: tuple["Ask", ...] = ()
+    fallbacks: tuple[Ask, ...] = ()
     """The attempts that may follow a refusal, each of which can be billed."""
 
 

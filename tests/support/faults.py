@@ -88,7 +88,7 @@ def connect(meter):
     """To its ledger, as another program would."""
     if meter.database:
         return psycopg.connect(meter.database, autocommit=True)
-    return contextlib.closing(sqlite3.connect(meter.data_dir / "ledger.db", 60, isolation_level=None))
+    return contextlib.closing(sqlite3.connect(meter.data_dir / "ledger.db", timeout=60, isolation_level=None))
 
 
 @contextlib.contextmanager
