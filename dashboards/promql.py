@@ -21,7 +21,11 @@ def rate(metric: str, *matchers: str, by: str = "") -> str:
 
 
 def total(metric: str, *matchers: str, by: str = "", over: str = "$__range") -> str:
-    return f"{_sum(by)}(increase({series(metric, *matchers)}[{over}]))"
+    """increase() misses a new series' first sample, which can hold a whole batch, so that series counts in full."""
+    counter = series(metric, *matchers)
+    rise, watched = f"increase({counter}[{over}])", f"{series('start_time_seconds')} offset {over}"
+    new = f"({counter} unless {counter} offset {over}) and on (job, instance) {watched}"
+    return f"{_sum(by)}(({new}) unless {counter} < {rise} or {rise})"
 
 
 def share(part: str, whole: str) -> str:

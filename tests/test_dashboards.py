@@ -66,10 +66,11 @@ def test_its_panels_tile_the_page_under_a_row_of_figures(board):
 def test_queries_filter_by_job_and_instance_and_take_rates_of_counters():
     for title, target in targets("expr"):
         selectors = re.findall(r"(\w+\()?(meter_\w+)(\{.*?\})?(\[.*?\])?", target["expr"])
+        risen = {name for function, name, *_ in selectors if function in ("rate(", "increase(")}
         assert selectors, title
         for function, name, matchers, window in selectors:
             assert matchers.startswith('{job=~"$job", instance=~"$instance"'), title
-            assert (function in ("rate(", "increase(")) == name.endswith(("_total", "_bucket")), title
+            assert (name in risen) == name.endswith(("_total", "_bucket")), title
             assert function != "rate(" or window == "[$__rate_interval]", title
 
 

@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -153,6 +154,28 @@ def test_each_ending_counts_where_it_belongs(watched, call, result, error_type):
     assert counted("key_generations_total", "result") == [(result, 1)] * bool(result)
     assert counted("upstream_errors_total", "error_type") == [(error_type, 1)] * bool(error_type)
     assert found.sum("request_duration_seconds_count") == (result == "answered")
+
+
+def test_a_refusal_of_the_upstream_key_is_not_the_tenants_mistake(meter, upstream):
+    key = meter.run("keys", "create", "tenant").stdout.strip()
+    meter.serve(upstream.url, METER_UPSTREAM_KEY=KEY)
+    for status in (401, 402, 404):
+        upstream.reply = Reply.json({}, status=status)
+        meter.post(key=key).read()
+    assert [scrape(meter).sum("generations_total", result=result) for result in ("failed", "invalid")] == [2, 1]
+
+
+def test_only_a_stream_whose_message_has_not_begun_is_stalled(meter, upstream):
+    meter.serve(upstream.url)
+    release, responses = threading.Event(), []
+    for first in (start(), b": waiting\n\n"):
+        upstream.reply = Reply([first, release, ENDING])
+        responses.append(meter.post())
+    eventually(lambda: scrape(meter).sum("stalled_streams"), 30)
+    time.sleep(1)
+    assert [scrape(meter).sum(f"{kind}_streams") for kind in ("open", "stalled")] == [2, 1]
+    release.set()
+    eventually(lambda: scrape(meter).sum("stalled_streams") == 0)
 
 
 def test_timings_fall_in_their_buckets(watched):

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import io
 import json
@@ -13,6 +14,7 @@ from meter.admin import formats
 from meter.admin.chart import COLOURS
 from meter.admin.overview import overview
 from meter.admin.window import Window
+from meter.ledger.journal import Journal
 from meter.ledger.prune import prune
 from meter.ledger.selection import Selection
 from meter.ledger.times import DAY, HOUR, SECOND, now, parse_time
@@ -184,6 +186,19 @@ def test_spend_is_set_against_the_period_before(books, visit):
     put(books, *map(closed_call, ("2026-02-01", "2026-02-28T23:59", "2026-03-01", "2026-03-09", "2026-03-31")))
     assert "+50.0% on $0.021 in the period before" in text(visit(f"/?{MARCH}"), "#spend")
     assert "during which the ledger began" in text(visit("/?since=2026-03-01&until=2026-05-01"), "#spend")
+    put(books, closed_call("2026-01-31T22:00"))
+    assert "during which the ledger began" in text(visit("/?since=2026-02-01&until=2026-02-02"), "#spend")
+
+
+def test_a_ledger_that_lags_is_not_shown_as_all_clear(books, visit, admin):
+    put(books, closed_call())
+    assert visit("/").locator("#now.good").count() == 1
+    assert admin("/api/report").getheader("X-Meter-Notice") is None
+    with contextlib.closing(Journal(books.folder.journal)) as journal:
+        journal.note(closed_call(now() - HOUR))
+        tab = visit("/")
+        assert "seconds behind its journal" in text(tab, "#lag") and tab.locator("#now.warn").count() == 1
+        assert "seconds behind its journal" in admin("/api/report").getheader("X-Meter-Notice")
 
 
 def test_the_form_and_the_search_work_by_keyboard(books, visit):

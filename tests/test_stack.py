@@ -190,14 +190,14 @@ def test_the_whole_stack(reader_and_database, new_meter, tmp_path, request):
         send(1, MODEL, fault="overload")
         for model, fault, paged in ((ALIAS, "overload", {DATED}), (OTHER_MODEL, "overload_in_stream", {OTHER_MODEL})):
             expected, simulator.storm = storms() | paged, Storm(fault=fault, model=model)
-            send(8, model)
+            send(12, model)
             eventually(lambda expected=expected: storms() == expected, 60)
         assert webhook.posts[0][0] == "/it's?a=1&b=$c"
         eventually(lambda: any(f"calls to {DATED} were overloaded".encode() in body for *_, body in slack.posts))
         for phase, model in (("http", DATED), ("stream", OTHER_MODEL)):
-            assert monitoring.value(f'sum(meter_upstream_errors_total{{model="{model}", phase="{phase}"}})') == 8
+            assert monitoring.value(f'sum(meter_upstream_errors_total{{model="{model}", phase="{phase}"}})') == 12
 
-        meter.calls(31)
+        meter.calls(39)
         monitoring.scraped_again()
         assert storms() == {DATED, OTHER_MODEL}
         report = meter.json("report", "--since=2d", "--by=key,model")

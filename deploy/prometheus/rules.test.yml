@@ -19,14 +19,16 @@ tests:
             exp_annotations: {summary: "30% of calls to m were overloaded in 5 minutes"}
       - {alertname: MeterOverloadStorm, eval_time: 26m}
 
-  - name: one call's three tries on a quiet service wake nobody
+  - name: two calls' three tries on a quiet service wake nobody
     interval: 1m
     input_series:
       - {series: 'meter_start_time_seconds{job="meter", instance="a"}', values: -9000+0x20}
       - {series: 'meter_generations_total{job="meter", instance="a", model="m", result="answered"}', values: 0+0x20}
-      - {series: 'meter_generations_total{job="meter", instance="a", model="m", result="overloaded"}', values: 0+0x5 3+0x15}
+      - {series: 'meter_generations_total{job="meter", instance="a", model="m", result="overloaded"}', values: 0+0x5 6+0x15}
     alert_rule_test:
       - {alertname: MeterOverloadStorm, eval_time: 8m}
+      - {alertname: MeterOverloadStorm, eval_time: 11m}
+      - {alertname: MeterOverloadStorm, eval_time: 12m}
       - {alertname: MeterOverloadSustained, eval_time: 15m}
 
   - name: a storm on a quiet service pages
@@ -34,10 +36,10 @@ tests:
     input_series:
       - {series: 'meter_start_time_seconds{job="meter", instance="a"}', values: -9000+0x10}
       - {series: 'meter_generations_total{job="meter", instance="a", model="m", result="answered"}', values: 0+0x10}
-      - {series: 'meter_generations_total{job="meter", instance="a", model="m", result="overloaded"}', values: 0+2x10}
+      - {series: 'meter_generations_total{job="meter", instance="a", model="m", result="overloaded"}', values: 0+1x10}
     alert_rule_test:
       - alertname: MeterOverloadStorm
-        eval_time: 6m
+        eval_time: 7m
         exp_alerts:
           - exp_labels: {job: meter, model: m, result: overloaded, severity: page}
             exp_annotations: {summary: "100% of calls to m were overloaded in 5 minutes"}
@@ -172,8 +174,8 @@ tests:
   - name: several meters add up
     interval: 1m
     input_series:
-      - {series: 'meter_generations_total{job="meter", instance="a", model="m", result="overloaded"}', values: 0+0x5 3+0x5}
-      - {series: 'meter_generations_total{job="meter", instance="b", model="m", result="overloaded"}', values: 0+0x5 3+0x5}
+      - {series: 'meter_generations_total{job="meter", instance="a", model="m", result="overloaded"}', values: 0+0x5 6+0x5}
+      - {series: 'meter_generations_total{job="meter", instance="b", model="m", result="overloaded"}', values: 0+0x5 6+0x5}
     alert_rule_test:
       - alertname: MeterOverloadStorm
         eval_time: 8m
@@ -207,6 +209,20 @@ tests:
           - exp_labels: {job: meter, model: m, result: failed, severity: page}
             exp_annotations: {summary: "20% of calls to m failed upstream"}
 
+  - name: an API that hangs, but not one stuck stream or a few slow ones among many
+    interval: 1m
+    input_series:
+      - {series: 'meter_open_streams{job="meter", instance="a"}', values: 1+0x9 100+0x9 20+0x9}
+      - {series: 'meter_stalled_streams{job="meter", instance="a"}', values: 1+0x9 5+0x9 10+0x9}
+    alert_rule_test:
+      - {alertname: MeterUpstreamStalled, eval_time: 9m}
+      - {alertname: MeterUpstreamStalled, eval_time: 19m}
+      - alertname: MeterUpstreamStalled
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: {job: meter, severity: page}
+            exp_annotations: {summary: "50% of open streams have had no answer for over 10 seconds"}
+
   - name: slow first tokens, but not on a model with few calls
     interval: 1m
     input_series:
@@ -232,12 +248,26 @@ tests:
       - {series: 'meter_cost_usd_total{job="meter", instance="a", key="k", model="m"}', values: 0+1x240 245+5x70}
     alert_rule_test:
       - {alertname: MeterSpendJump, eval_time: 1h}
+      - {alertname: MeterSpendJump, eval_time: 130m}
       - {alertname: MeterSpendJump, eval_time: 4h}
       - alertname: MeterSpendJump
         eval_time: 305m
         exp_alerts:
           - exp_labels: {job: meter, severity: warning}
-            exp_annotations: {summary: "The last hour cost $300.00, over three times any hour of the day before"}
+            exp_annotations: {summary: "The last hour cost $300.00, over three times any hour of the week before"}
+
+  - name: a large batch in the first sample of a new key's series
+    interval: 1m
+    input_series:
+      - {series: 'meter_start_time_seconds{job="meter", instance="a"}', values: -9000+0x310}
+      - {series: 'meter_cost_usd_total{job="meter", instance="a", key="k", model="m"}', values: 0+0.1x310}
+      - {series: 'meter_cost_usd_total{job="meter", instance="a", key="new", model="m"}', values: _x300 900+0x10}
+    alert_rule_test:
+      - alertname: MeterSpendJump
+        eval_time: 307m
+        exp_alerts:
+          - exp_labels: {job: meter, severity: warning}
+            exp_annotations: {summary: "The last hour cost $906.00, over three times any hour of the week before"}
 
   - name: a jump in pennies
     interval: 1m
@@ -252,6 +282,7 @@ tests:
       - {series: 'meter_stop_reasons_total{job="meter", instance="a", stop_reason="end_turn"}', values: 0+80x150 12050+50x50}
       - {series: 'meter_stop_reasons_total{job="meter", instance="a", stop_reason="max_tokens"}', values: 0+20x150 3050+50x50}
     alert_rule_test:
+      - {alertname: MeterMaxTokensRising, eval_time: 30m}
       - {alertname: MeterMaxTokensRising, eval_time: 150m}
       - alertname: MeterMaxTokensRising
         eval_time: 190m

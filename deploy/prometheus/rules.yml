@@ -46,11 +46,14 @@ groups:
           / ignoring (result) group_left ()
           (sum without (result) (result:meter_generations:increase1h{result!="invalid"}) > 0)
 
-      # The floor is above the three tries that an SDK gives one call.
+      # An SDK gives a call three tries, so a few overloads page only if the five minutes before had some too.
       - alert: MeterOverloadStorm
         expr: |
           result:meter_generations:share5m{result="overloaded"} > 0.1
-          and result:meter_generations:increase5m >= 5
+          and (
+            result:meter_generations:increase5m >= 10
+            or (result:meter_generations:increase5m >= 5 and result:meter_generations:increase5m offset 5m > 0)
+          )
         for: 1m
         labels: {severity: page}
         annotations:
@@ -83,6 +86,17 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.model }} failed upstream"
 
+      # A call is counted when it ends, so an API that hangs shows in no counter.
+      - alert: MeterUpstreamStalled
+        expr: |
+          sum by (job) (avg_over_time(meter_stalled_streams[3m]))
+          / sum by (job) (avg_over_time(meter_open_streams[3m])) > 0.3
+          and sum by (job) (avg_over_time(meter_stalled_streams[3m])) >= 3
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of open streams have had no answer for over 10 seconds"
+
       - alert: MeterSlowFirstToken
         expr: |
           histogram_quantile(0.95, sum by (job, model, le) (rate(meter_time_to_first_token_seconds_bucket[10m]))) > 15
@@ -95,17 +109,27 @@ groups:
   - name: meter-spend
     rules:
       - record: job:meter_cost_usd:increase1h
-        expr: sum by (job) (increase(meter_cost_usd_total[1h]))
+        expr: |
+          sum by (job) (
+            (
+              (meter_cost_usd_total unless meter_cost_usd_total offset 1h)
+              and on (job, instance) meter_start_time_seconds offset 1h
+            )
+            unless meter_cost_usd_total < increase(meter_cost_usd_total[1h])
+            or increase(meter_cost_usd_total[1h])
+          )
 
-      # Against the dearest hour of the day before, so that an ordinary morning is no jump.
+      # Against the dearest hour of the week before, so that an ordinary Monday is no jump.
+      # The last line waits for that week to hold a whole hour.
       - alert: MeterSpendJump
         expr: |
           job:meter_cost_usd:increase1h > 10
-          and job:meter_cost_usd:increase1h > 3 * max_over_time(job:meter_cost_usd:increase1h[1d] offset 2h)
+          and job:meter_cost_usd:increase1h > 3 * max_over_time(job:meter_cost_usd:increase1h[7d] offset 2h)
+          and count_over_time(job:meter_cost_usd:increase1h[7d] offset 3h)
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: 'The last hour cost ${{ $value | printf "%.2f" }}, over three times any hour of the day before'
+          summary: 'The last hour cost ${{ $value | printf "%.2f" }}, over three times any hour of the week before'
 
       - record: job:meter_max_tokens_endings:share30m
         expr: |
@@ -116,8 +140,8 @@ groups:
         expr: |
           job:meter_max_tokens_endings:share30m > 0.1
           and sum by (job) (increase(meter_stop_reasons_total{stop_reason="max_tokens"}[30m])) >= 10
-          unless job:meter_max_tokens_endings:share30m
-            <= 2 * avg_over_time(job:meter_max_tokens_endings:share30m[1d] offset 1h)
+          and job:meter_max_tokens_endings:share30m
+            > 2 * avg_over_time(job:meter_max_tokens_endings:share30m[1d] offset 1h)
         for: 10m
         labels: {severity: warning}
         annotations:

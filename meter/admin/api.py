@@ -18,6 +18,7 @@ from meter.ledger import listing, report
 from meter.ledger.times import rfc3339
 
 MAX_LIMIT = 10_000
+NOTICE = "X-Meter-Notice"
 
 _CONTENT_TYPES = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -53,7 +54,7 @@ class Api:
         response = _response(format, "calls")
         pages: Iterable[listing.Page] = [first]
         if first.notice:
-            response.headers["X-Meter-Notice"] = first.notice
+            response.headers.add(NOTICE, first.notice)
         if first.next_cursor and limit:
             # Left as typed, a start such as `7d` would move from page to page.
             since = rfc3339(max(0, selection.since)) if selection.since else None
@@ -79,6 +80,8 @@ class Api:
         self, request: web.Request, response: web.StreamResponse, chunks: Iterator[bytes]
     ) -> web.StreamResponse:
         """Between chunks it holds no thread and no transaction, so a slow reader costs nothing."""
+        if lag := await self._queries.run(self._queries.lag_notice):
+            response.headers.add(NOTICE, lag)
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
             try:

@@ -35,7 +35,7 @@ class Overview:
     groups: Report
     before: Report | None
     ledger_since: int
-    """The start of the first UTC day that has calls."""
+    """The time of the first call, or the start of its UTC day if it was pruned."""
     projection: Projection | None
     latency: Latency
     recent: Report
@@ -60,7 +60,7 @@ def overview(ledger: Ledger, selection: Selection, by: str, now: int) -> Overvie
         window,
         groups,
         _before(ledger, selection, by, now) if from_rollups else None,
-        extent.since,
+        oldest if oldest and cut <= extent.since else extent.since,
         None if selection.tags else _projection(ledger, selection, oldest or 0, now),
         first_token_latency(ledger, selection),
         report(ledger, Selection(max(cut, now - RECENT_MINUTES * 60 * SECOND)), ["model"]),

@@ -115,6 +115,7 @@ class Pages:
             month=month,
             presets=presets(moment, zone),
             open_calls=self._vitals.total("open_calls"),
+            stalled=self._vitals.total("stalled_streams"),
         )
 
     def _calls(self, given: Parameters) -> str:
@@ -134,4 +135,5 @@ class Pages:
         return self._render("call", given, path="/call", zone=zone, call=listing.find(self._ledger, id))
 
     def _render(self, name: str, given: Parameters, **values: Any) -> str:
-        return self._templates.get_template(f"{name}.html").render(given=given, **values)
+        lag = None if name == "error" else self._queries.lag_notice()
+        return self._templates.get_template(f"{name}.html").render(given=given, lag=lag, **values)

@@ -1,6 +1,7 @@
 """Running queries so that a slow one, or a database that hangs, holds up nothing else."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,12 @@ import sqlalchemy as sa
 from meter.errors import BadInput, MeterError, NotFound
 from meter.ledger.books import Books
 from meter.ledger.database import Ledger, Unavailable
+from meter.ledger.follower import backlog
 from meter.ledger.listing import Ambiguous
 
 THREADS = 4
 TIMEOUT_SECONDS = 30
+LAG_TO_MENTION_SECONDS = 5
 _SQLITE_STEPS_BETWEEN_CHECKS = 200_000
 _STATUSES = {BadInput: 400, NotFound: 404, Ambiguous: 409}
 
@@ -32,7 +35,7 @@ class Queries:
     def __init__(self, books: Books, timeout: float = TIMEOUT_SECONDS) -> None:
         self.ledger = Ledger(books.ledger.url)
         self.prices = books.prices
-        self._timeout = timeout
+        self._journal, self._timeout = books.folder.journal, timeout
         self._threads = ThreadPoolExecutor(THREADS, "query")
         sa.event.listen(self.ledger.engine, "begin", self._stop_at_deadline)
 
@@ -52,6 +55,13 @@ class Queries:
                 f"the ledger gave no answer in {self._timeout:g} s; try a shorter range, or the command line, "
                 "which has no time limit"
             ) from None
+
+    def lag_notice(self) -> str | None:
+        """Says so if answers lack calls that still wait in the journal. It blocks."""
+        with contextlib.suppress(OSError):
+            if (age := backlog(self._journal).age) > LAG_TO_MENTION_SECONDS:
+                return f"the ledger is {age:,.0f} seconds behind its journal, so the latest calls are missing"
+        return None
 
     def _stop_at_deadline(self, connection: sa.Connection) -> None:
         """Otherwise a query that nobody waits for any more would keep its thread."""

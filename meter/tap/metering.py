@@ -31,6 +31,10 @@ class Metering:
         self._journal = journal
         self._began = monotonic()
 
+    def is_waiting_since(self, moment: float) -> bool:
+        """Whether the call had arrived by then, and its message has still not begun."""
+        return self._began < moment and not (self._reader and self._reader.started)
+
     def on_head(self, status: int, fields: headers.Fields) -> None:
         call = self.call
         call.status = status

@@ -16,11 +16,12 @@ from meter.ledger.books import Books
 from meter.ledger.journal import Journal
 from meter.tap.acceptor import Acceptor
 from meter.tap.collector import Collector
+from meter.tap.exchange import Exchange
 from meter.tap.gate import Gate
 from meter.tap.relay import Relay
 from meter.tap.settings import TapSettings
 from meter.tap.upstream import Upstream
-from meter.telemetry.vitals import TapVitals
+from meter.telemetry.vitals import STALL_SECONDS, TapVitals
 
 CHORE_SECONDS = 0.5
 MAX_HEADER_BYTES = 2**16
@@ -101,7 +102,7 @@ class Worker:
         vitals, exchanges = self._vitals, self._relay.exchanges
         while True:
             vitals.heartbeat, vitals.open_calls = monotonic(), len(exchanges)
-            vitals.open_streams = sum([exchange.metering.call.stream for exchange in exchanges])
+            vitals.open_streams, vitals.stalled_streams = _count_streams(exchanges)
             await asyncio.sleep(CHORE_SECONDS)
             self._upstream.time_passed(CHORE_SECONDS)
 
@@ -116,3 +117,10 @@ class Worker:
                 if journal.needs_sync:
                     await asyncio.get_running_loop().run_in_executor(thread, journal.sync)
                 await asyncio.sleep(CHORE_SECONDS)
+
+
+def _count_streams(exchanges: set[Exchange]) -> tuple[int, int]:
+    """All that are open, and those of them that are stalled."""
+    streams = [exchange.metering for exchange in exchanges if exchange.metering.call.stream]
+    due = monotonic() - STALL_SECONDS
+    return len(streams), sum([stream.call.generates and stream.is_waiting_since(due) for stream in streams])

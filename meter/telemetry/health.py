@@ -11,11 +11,12 @@ from meter import __version__
 from meter.ledger.folder import DataFolder
 from meter.ledger.follower import backlog
 from meter.telemetry.families import Series, family, single
-from meter.telemetry.vitals import Vitals
+from meter.telemetry.vitals import STALL_SECONDS, Vitals
 
 _VITALS = {
     "open_calls": ("meter_open_requests", "Calls in flight."),
     "open_streams": ("meter_open_streams", "Streaming calls in flight."),
+    "stalled_streams": ("meter_stalled_streams", f"Open streams with no message after {STALL_SECONDS} seconds."),
     "journal_failing": ("meter_journal_failing", "Taps that cannot write the journal."),
     "relayed_without_journal": ("meter_relayed_without_journal_total", "Calls relayed while the journal was failing."),
     "records_dropped": ("meter_records_dropped_total", "Records that never reached the journal."),

@@ -92,7 +92,7 @@ class Telemetry:
         accepted = call.status == 200 and (call.generates or call.usage is not None)
         key = self._labels.key(call.key, name, accepted)
         model, asked_model = self._labels.models(call, accepted)
-        self._traffic.count(call, charge, basis, key, model, asked_model)
+        self._traffic.count(call, charge, basis, key, model, asked_model, issued=bool(known and known.secret_hash))
         self._spend.count(call, charge, key, model)
         if self._spans and call.batch_step != "result":
             self._spans.add(call, charge, basis, name or call.key)

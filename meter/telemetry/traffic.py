@@ -54,7 +54,9 @@ class Traffic:
         self._in_use: set[str] = set()
         self._start_model(OTHER)
 
-    def count(self, call: Call, charge: Charge | None, basis: Basis, key: str, model: str, asked_model: str) -> None:
+    def count(
+        self, call: Call, charge: Charge | None, basis: Basis, key: str, model: str, asked_model: str, issued: bool
+    ) -> None:
         if model not in self._in_use:
             self._start_model(model)
         outcome = call.outcome or "interrupted"
@@ -72,7 +74,7 @@ class Traffic:
             self._estimated[model,] += 1
         self._reader_failures += call.unreadable
         if call.generates and outcome != "rejected":
-            result = "answered" if outcome == "complete" else _result_of_unfinished(call)
+            result = "answered" if outcome == "complete" else _result_of_unfinished(call, issued)
             self._generations[asked_model, result] += 1
             if (key, result) not in self._key_generations:
                 self._key_generations.update(_zeros([key], RESULTS))
@@ -121,9 +123,11 @@ class Traffic:
                 self._speed.observe(model, output * 1000 / (call.duration_ms - call.ttft_ms))
 
 
-def _result_of_unfinished(call: Call) -> str:
+def _result_of_unfinished(call: Call, issued: bool) -> str:
     if call.outcome not in FAILED_OUTCOMES:
         return "abandoned"
+    if issued and call.status in (401, 402):
+        return "failed"  # The key that the API refused is meter's own.
     return _RESULT_OF_ERROR.get(call.error_type) or ("invalid" if 400 <= (call.status or 0) < 500 else "failed")
 
 

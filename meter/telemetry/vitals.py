@@ -5,11 +5,13 @@ import mmap
 import time
 
 HEARTBEAT_SECONDS = 10
+STALL_SECONDS = 10
+"""A stream whose message has not begun by then counts as stalled."""
 
 
 def _with_annotated_fields[T: type[ctypes.Structure]](structure: T) -> T:
-    kinds = {int: ctypes.c_int64, float: ctypes.c_double}
-    structure._fields_ = [(name, kinds[kind]) for name, kind in structure.__annotations__.items()]
+    fields = structure.__annotations__.items()
+    structure._fields_ = [(name, ctypes.c_double if kind is float else ctypes.c_int64) for name, kind in fields]
     return structure
 
 
@@ -20,6 +22,7 @@ class TapVitals(ctypes.Structure):
     heartbeat: float
     open_calls: int
     open_streams: int
+    stalled_streams: int
     journal_failing: int
     refused_for_key: int
     refused_for_journal: int
