@@ -163,7 +163,9 @@ def test_known_keys_work_through_an_outage_and_budgeted_calls_do_not(new_meter, 
     ledger.close()
     tap.serve(upstream.url, METER_UPSTREAM_KEY="real")
     eventually((tap.data_dir / "keys.json").exists)
+    tap.stop()
     with faults.database_stopped(own_postgres):
+        tap.serve(upstream.url, METER_UPSTREAM_KEY="real")
         for _ in range(2):
             assert [tap.post(key=key).status for key in (free, budgeted, "bad")] == [200, 503, 401]
             tap.stop()

@@ -95,6 +95,16 @@ def test_a_kept_ledger_has_every_run_and_a_summary_only_its_own(run, meter, upst
     assert len({call["tags"]["run"] for call in meter.calls(3)}) == 2
 
 
+def test_a_new_folder_remembers_which_ledger_its_calls_are_for(run, meter, postgres):
+    run("--data-dir", meter.data_dir, "--database", postgres.new_database(), "true")
+    assert "name it with --database" in meter.run("report", check=False).stderr
+
+
+def test_the_exit_code_survives_a_summary_that_cannot_be_written(start):
+    with open("/dev/full", "w") as full:
+        assert start(*python("call(); sys.exit(7)"), stderr=full).wait() == 7
+
+
 def test_in_front_of_a_server_a_call_is_billed_once_and_keeps_its_labels(run, tap):
     done = run(*python("call(x_meter_customer='acme', x_meter_tags='a=1')"), ANTHROPIC_BASE_URL=tap.url)
     assert "$0.0105" in done.stderr

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import shutil
 import signal
 import stat
@@ -409,6 +410,66 @@ def test_take_over_books_a_dead_machines_calls_once(meter, books, new_meter, tmp
     assert call_ids(books.ledger) == {booked.id, waiting.id, still_open.id}
 
 
+def test_a_copy_of_the_ledger_gets_the_journal_only_by_take_over(meter, books, tmp_path):
+    books.ledger.prepare()
+    run(meter, "backup", tmp_path / "copy.db")
+    leave_in_journal(books, closed_call(), closed_call(outcome=None))
+    copy = f"--database=sqlite:///{tmp_path}/copy.db"
+    assert "some calls are not booked" in run(meter, "check", copy).stderr
+    assert "Booked 2 calls" in run(meter, "journal", "take-over", copy).stdout
+
+
+def test_a_journal_is_not_handed_to_a_database_that_cannot_be_reached(meter, books):
+    leave_in_journal(books, closed_call())
+    before = books.folder.binding()
+    options = ("--port=0", "--admin-port=0", "--upstream=http://127.0.0.1:9", "--database=postgresql://127.0.0.1:9/x")
+    assert f"belongs to the ledger at {books.folder.sqlite}" in meter.run("serve", *options, check=False).stderr
+    assert books.folder.binding() == before
+
+
+def test_a_moved_ledger_takes_no_more_calls(tap, books, target, new_meter, upstream):
+    tap.post().read()
+    tap.calls(1)
+    other = new_meter(f"sqlite:///{books.folder.sqlite}")
+    assert "--data-dir" in run(other, "move", f"--to={target[1]}", status=1).stderr
+    other.serve(upstream.url).stop()
+    run(other, "move", f"--to={target[1]}")
+    tap.post().read()
+    tap.stop()
+    assert "was moved to" in tap.log and "some calls are not booked" in tap.log
+    run(tap, "journal", "take-over", f"--database={target[1]}")
+    assert len(call_ids(target[0])) == 2
+
+
+def test_a_stopping_server_books_a_backlog_that_takes_a_while(meter, books, upstream, tmp_path):
+    leave_in_journal(books, *(closed_call() for _ in range(20_000)))
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time, meter.ledger.bookkeeper as keeper\n"
+        "book = keeper.book\n"
+        "keeper.book = lambda ledger, prices, calls: time.sleep(len(calls) / 2500) or book(ledger, prices, calls)\n"
+    )
+    meter.serve(upstream.url, PYTHONPATH=tmp_path).stop()
+    assert len(call_ids(books.ledger)) == 20_000 and "not booked" not in meter.log
+
+
+def test_root_leaves_a_folder_usable_by_its_owner(meter, books, target):
+    if os.geteuid():
+        pytest.skip("needs root")
+    books.ledger.prepare()
+    os.chown(meter.data_dir, 12345, 12345)
+    run(meter, "move", f"--to={target[1]}")
+    assert {(meter.data_dir / name).stat().st_uid for name in ("folder.json", "server.lock", "books.lock")} == {12345}
+
+
+def test_an_empty_database_is_not_taken_for_a_ledger(meter, target):
+    assert "there is no ledger" in run(meter, "check", f"--database={target[1]}", status=1).stderr
+
+
+def test_a_servers_price_file_that_is_gone_is_named_as_such(meter, books, tmp_path):
+    books.folder.bind(None, books.ledger.prepare(), tmp_path / "gone.toml")
+    assert "last server, is gone; give --prices" in run(meter, "report", status=1).stderr
+
+
 def test_take_over_refuses_a_served_folder(tap):
     assert "a server is using" in run(tap, "journal", "take-over", "--force", status=1).stderr
 
@@ -433,6 +494,7 @@ def test_retry_books_what_it_can_and_names_the_rest(meter, books):
     books.folder.put_aside("damaged", records.to_line(records.CLOSED, closed_call())[:-9])
 
     first = run(meter, "journal", "retry", status=1)
+    assert refused.id in first.stdout
     assert "refused the data" in first.stdout and "damaged, so" in first.stdout and "2 records" in first.stderr
     execute(books, "DROP INDEX picky")
     assert "1 set-aside calls are now on the books" in run(meter, "journal", "retry", status=1).stdout

@@ -24,6 +24,7 @@ class KnownKey(msgspec.Struct, gc=False):
 
 
 class Snapshot(msgspec.Struct):
+    database: str | None = None
     ledger: str | None = None
     version: str | None = None
     """None until the ledger, or a saved copy, has been read."""
@@ -42,7 +43,8 @@ class Directory:
         with contextlib.suppress(OSError, ValueError):
             saved = msgspec.json.decode(books.folder.known_keys.read_bytes(), type=Snapshot)
             binding = books.folder.binding()
-            if binding and binding.ledger == saved.ledger:
+            # A server that starts during an outage has not learnt its ledger's id.
+            if binding and (binding.ledger == saved.ledger if binding.ledger else binding.database == saved.database):
                 self.known = saved
 
     def start(self, stop: threading.Event) -> None:
@@ -68,7 +70,8 @@ class Directory:
 
     def _refresh(self) -> None:
         with self._books.ledger.reading() as connection:
-            if (version := read_meta(connection, "access_version")) == self.known.version:
+            whose = (self._books.database, read_meta(connection, "ledger_id"), read_meta(connection, "access_version"))
+            if whose == (self.known.database, self.known.ledger, self.known.version):
                 return
             named = connection.execute(keys.select().where(keys.c.name.is_not(None)))
             known = {
@@ -79,4 +82,4 @@ class Directory:
             by_key, by_customer = (
                 frozenset(subject for scope, subject in limited if scope == wanted) for wanted in ("key", "customer")
             )
-            self.known = Snapshot(read_meta(connection, "ledger_id"), version, known, by_key, by_customer)
+            self.known = Snapshot(*whose, known, by_key, by_customer)

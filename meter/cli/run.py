@@ -55,7 +55,10 @@ def run(data_dir: Path | None, database: str | None, prices_file: Path | None, c
         if not unserved and os.environ.get(BASE_URL):
             problem = f"a server is using it, and {BASE_URL} may lead there, which would book each call twice"
             raise BadInput("data-dir", f"{problem}; leave the option out, or name another folder")
-    books.folder.claim(books.database, books.ledger.prepare())
+    if books.folder.binding():
+        books.folder.claim(books.database, books.ledger.prepare())
+    else:
+        books.folder.bind(books.database, books.ledger.prepare(), books.prices_file)
     tap = PrivateTap(books, TapSettings(upstream, run_id=run_id))
 
     def tend() -> None:
@@ -72,11 +75,12 @@ def run(data_dir: Path | None, database: str | None, prices_file: Path | None, c
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
     finally:
         tap.end()
+    # A batch's results are dated anywhere in the second in which it was made.
+    selection = Selection(since=began - began % SECOND, tags={"run": run_id})
     try:
-        # A batch's results are dated anywhere in the second in which it was made.
-        _print_summary(books, Selection(since=began - began % SECOND, tags={"run": run_id}), kept=data_dir is not None)
-    except MeterError as error:
-        warn(f"the calls cannot be summed: {error}")
+        _print_summary(books, selection, kept=data_dir is not None)
+    except OSError:
+        sys.stderr = None  # Or Python would fail to flush it at exit, and replace the command's code with its own.
     sys.exit(code)
 
 
@@ -91,9 +95,13 @@ def _environment(tap_url: str) -> dict[str, str]:
 
 
 def _print_summary(books: Books, selection: Selection, kept: bool) -> None:
-    if warning := catch_up(books):
-        warn(warning)
-    found = report(books.ledger, selection, ["model"])
+    try:
+        if warning := catch_up(books):
+            warn(warning)
+        found = report(books.ledger, selection, ["model"])
+    except (MeterError, OSError) as error:
+        warn(f"the calls cannot be summed: {error}")
+        return
     if not found.rows:
         click.echo(f"meter: no calls came. Only a program that honours {BASE_URL} is metered.", err=True)
         return

@@ -26,9 +26,9 @@ def _with_existing_books(command: Command) -> Command:
 
     @functools.wraps(opened)
     def checked(**options: Any) -> Any:
-        ledger = Books.as_last_served(options["data_dir"], options["database"], None).ledger
-        if ledger.is_absent:
-            raise MeterError(f"there is no ledger at {ledger.address}; name one with --data-dir or --database")
+        with contextlib.closing(Books.as_last_served(options["data_dir"], options["database"], None).ledger) as ledger:
+            if ledger.is_absent or ledger.revision() is None:
+                raise MeterError(f"there is no ledger at {ledger.address}; name one with --data-dir or --database")
         return opened(**options)
 
     return checked
@@ -79,6 +79,8 @@ def prune(books: Books, before: str, yes: bool, force: bool) -> None:
             raise MeterError("nothing was pruned; --yes prunes without asking") from None
     with counting("calls pruned") as advance:
         dropped = pruning.prune(books.ledger, cut, advance)
+    with books.ledger.reading() as connection:
+        cut = pruned_before(connection)  # An earlier run may have gone further.
     click.echo(f"Pruned {dropped:,} calls before {day_of(cut)}. Their totals are kept.")
 
 

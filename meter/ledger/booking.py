@@ -27,6 +27,7 @@ def book(ledger: Ledger, prices: PriceTable, closed: list[Call], on_pruned_days:
     rows = [row_of(call, prices) for call in pending]
     sums = rollups.sum_rows(rows)
     with ledger.writing() as connection:
+        ledger.require_unmoved(connection)
         results = [call.id for call in pending if call.batch_step == "result"]
         booked = bulk.present(connection, calls.c.id, by_id) | bulk.present(connection, charged_results.c.id, results)
         if booked:

@@ -13,7 +13,7 @@ from meter.ledger.books import Books
 from meter.ledger.call import Call
 from meter.ledger.database import Refused, Unavailable
 from meter.ledger.folder import WrongLedger
-from meter.ledger.follower import Follower, caught_up_check, sweep, writers
+from meter.ledger.follower import Follower, backlog, caught_up_check, sweep, writers
 from meter.ledger.journal import Journal
 from meter.ledger.times import now
 
@@ -107,11 +107,13 @@ def catch_up(books: Books) -> str | None:
     folder, ledger_id = books.folder, books.ledger.prepare()
     if not writers(folder.journal):
         return None
+    caught_up, deadline = caught_up_check(folder.journal), time.monotonic() + COMMAND_WAIT_SECONDS
     try:
         folder.claim(books.database, ledger_id)
-    except WrongLedger:
-        return None  # The command is about another ledger, which this journal has nothing for.
-    caught_up, deadline = caught_up_check(folder.journal), time.monotonic() + COMMAND_WAIT_SECONDS
+    except WrongLedger as error:
+        with folder.lock("books") as unattended:
+            stuck = not caught_up() if unattended else backlog(folder.journal).age > COMMAND_WAIT_SECONDS
+        return f"some calls are not booked: {error}" if stuck else None
     while not caught_up():
         with folder.lock("books") as mine:
             if mine:

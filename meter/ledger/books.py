@@ -14,7 +14,7 @@ class Books:
         url = parse_url(database) if database else None
         self.folder = DataFolder(data_dir)
         self.ledger = Ledger(url or sqlite_url(self.folder.sqlite))
-        self.prices_file = prices_file
+        self.prices_file, self._prices_are_servers = prices_file, False
         # As the folder's binding names it. Its own file has no name there, so that the folder can be moved.
         self.database = None if self.ledger.address == str(self.folder.sqlite) else self.ledger.address
 
@@ -31,7 +31,7 @@ class Books:
                     "name it with --database or METER_DATABASE"
                 )
             if binding.prices and not prices_file:
-                books.prices_file = Path(binding.prices)
+                books.prices_file, books._prices_are_servers = Path(binding.prices), True
         return books
 
     def with_servers_prices(self) -> Books:
@@ -45,4 +45,6 @@ class Books:
 
     @cached_property
     def prices(self) -> PriceTable:
+        if self._prices_are_servers and self.prices_file and not self.prices_file.exists():
+            raise MeterError(f"{self.prices_file}, the price file of this folder's last server, is gone; give --prices")
         return PriceTable(self.prices_file)

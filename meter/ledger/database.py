@@ -95,15 +95,21 @@ class Ledger:
 
     def prepare(self) -> str:
         """Bring the schema up to date, and return the ledger's id."""
-        with self.reading() as connection:
-            has_version = sa.inspect(connection).has_table("alembic_version")
-            revision = connection.scalar(sa.text("SELECT version_num FROM alembic_version")) if has_version else None
-        if revision != schema.REVISION:
+        if (revision := self.revision()) != schema.REVISION:
             self._migrate(revision)
         with self.reading() as connection:
-            if moved_to := connection.scalar(_META, {"name": "moved_to"}):
-                raise MeterError(f"the ledger at {self.address} was moved to {moved_to}; name that with --database")
+            self.require_unmoved(connection, MeterError)
             return read_meta(connection, "ledger_id")
+
+    def revision(self) -> str | None:
+        """None if the database holds no ledger."""
+        with self.reading() as connection:
+            has_version = sa.inspect(connection).has_table("alembic_version")
+            return connection.scalar(sa.text("SELECT version_num FROM alembic_version")) if has_version else None
+
+    def require_unmoved(self, connection: sa.Connection, failure: type[MeterError] = Unavailable) -> None:
+        if self.is_sqlite and (moved_to := connection.scalar(_META, {"name": "moved_to"})):
+            raise failure(f"the ledger at {self.address} was moved to {moved_to}; name that with --database")
 
     def close(self) -> None:
         self.engine.dispose()

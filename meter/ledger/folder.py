@@ -48,7 +48,8 @@ class DataFolder:
             self.journal.mkdir(mode=0o700, exist_ok=True)
             self.set_aside.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
-            raise MeterError(f"cannot use the data folder {self.path}: {error.strerror}") from None
+            inner = f" ({error.filename})" * (error.filename not in (None, str(self.path)))
+            raise MeterError(f"cannot use the data folder {self.path}: {error.strerror}{inner}") from None
 
     def binding(self) -> Binding | None:
         try:
@@ -62,17 +63,22 @@ class DataFolder:
         """Name the ledger that a starting server writes to. `ledger` is None if it cannot be reached yet."""
         before = self.binding()
         if before and holds_unbooked_calls(self.journal):
-            # An address that never answered may have been mistyped, so it can be corrected, but not dropped.
-            if ledger is not None if before.ledger else database is None:
+            if not before.ledger:
+                # An address that never answered may have been mistyped, so it can be corrected, but not dropped.
+                if database is None:
+                    self._require(before, database, ledger)
+            elif ledger is not None or database != before.database:
                 self._require(before, database, ledger)
             ledger = ledger or before.ledger
         binding = Binding(database=database, ledger=ledger, prices=str(prices.absolute()) if prices else None)
         if binding != before:
             self.replace(self._binding, msgspec.json.encode(binding))
 
-    def claim(self, database: str | None, ledger: str) -> None:
-        """Make sure that the journal drains into no ledger but its own."""
+    def claim(self, database: str | None, ledger: str, may_have_moved: bool = False) -> None:
+        """Make sure that the journal drains into no ledger but its own. A copy of that has its id, elsewhere."""
         if binding := self.binding():
+            if binding.database != database and not may_have_moved:
+                raise self._wrong_ledger(binding, database)
             self._require(binding, database, ledger)
             if binding.ledger is None:
                 binding.ledger = ledger
@@ -81,7 +87,7 @@ class DataFolder:
     @contextlib.contextmanager
     def lock(self, name: str, wait: float = 0) -> Iterator[bool]:
         """Yields whether the lock was had. Forked processes share it, and it is free once all are gone."""
-        descriptor = os.open(self.path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = self._open_private(self.path / f"{name}.lock", os.O_RDWR | os.O_CREAT)
         try:
             deadline = time.monotonic() + wait
             while not (held := _try_lock(descriptor)) and time.monotonic() < deadline:
@@ -105,7 +111,7 @@ class DataFolder:
         """Write a private file whole or not at all."""
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
-            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with open(draft, "wb", opener=self._open_private) as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file)
@@ -115,11 +121,21 @@ class DataFolder:
 
     def _require(self, binding: Binding, database: str | None, ledger: str | None) -> None:
         if binding.ledger != ledger if binding.ledger else binding.database != database:
-            same_place = binding.database == database
-            raise WrongLedger(
-                f"the journal in {self.path} belongs to {'an earlier' if same_place else 'the'} ledger at "
-                f"{binding.database or self.sqlite}; let it drain there, or run `meter journal take-over --force`"
-            )
+            raise self._wrong_ledger(binding, database)
+
+    def _wrong_ledger(self, binding: Binding, database: str | None) -> WrongLedger:
+        return WrongLedger(
+            f"the journal in {self.path} belongs to {'an earlier' if binding.database == database else 'the'} ledger "
+            f"at {binding.database or self.sqlite}; let it drain there, or run `meter journal take-over --force`"
+        )
+
+    def _open_private(self, path: Path | str, flags: int) -> int:
+        """A command run as root must not leave files that the server's user cannot open."""
+        descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+        if os.geteuid() == 0 and (folder := self.path.stat()).st_uid and os.fstat(descriptor).st_nlink == 1:
+            with contextlib.suppress(PermissionError):
+                os.fchown(descriptor, folder.st_uid, folder.st_gid)
+        return descriptor
 
     def _refuse_newer(self) -> None:
         formats = [binding.format] if (binding := self.binding()) else []

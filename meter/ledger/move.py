@@ -28,6 +28,10 @@ def move(books: Books, target: Ledger, advance: Advance = lambda rows: None) -> 
         raise BadInput("to", "must be a postgresql:// URL")
     if not books.ledger.is_sqlite:
         raise MeterError("this ledger is on PostgreSQL already; move it with pg_dump and pg_restore")
+    if books.database and not books.folder.binding():
+        raise MeterError(
+            f"name the data folder that serves {books.database} with --data-dir, so that its journal follows"
+        )
     ledger_id = books.ledger.prepare()
     # The old ledger stays locked, so that no command writes what the new one would lack.
     with unserved(books.folder), books.ledger.writing() as old:

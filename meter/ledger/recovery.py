@@ -12,6 +12,7 @@ from meter.ledger.books import Books
 from meter.ledger.call import Call
 from meter.ledger.database import Refused, Unavailable
 from meter.ledger.folder import DataFolder
+from meter.ledger.times import rfc3339
 
 # Another command may hold a lock for a moment, and a killed server's children may take one to end.
 LOCK_WAIT_SECONDS = 2
@@ -34,7 +35,7 @@ def take_over(books: Books, force: bool) -> int:
     with unserved(books.folder):
         ledger_id = books.ledger.prepare()
         if not force:
-            books.folder.claim(books.database, ledger_id)
+            books.folder.claim(books.database, ledger_id, may_have_moved=True)
         bookkeeper = Bookkeeper(books)
         bookkeeper.drain(("ledger",))
         if force:
@@ -44,9 +45,10 @@ def take_over(books: Books, force: bool) -> int:
 
 def retry(books: Books, on_pruned_days: bool) -> Iterator[tuple[Path, str | None]]:
     """Yields each set-aside file, with why it stays; None if its call is now on the books and the file is gone."""
-    books.folder.claim(books.database, books.ledger.prepare())
+    books.folder.claim(books.database, books.ledger.prepare(), may_have_moved=True)
     prices = books.prices
     for path in sorted(books.folder.set_aside.glob("[!.]*")):
+        call = None
         try:
             if (call := _closed_call(path.read_bytes())) is None:
                 yield path, "damaged, so no call can be read from it"
@@ -57,7 +59,8 @@ def retry(books: Books, on_pruned_days: bool) -> Iterator[tuple[Path, str | None
         except FileNotFoundError:
             continue  # Another retry has booked it.
         except Exception as error:
-            yield path, str(error) if isinstance(error, Refused) else repr(error)
+            which = f"call {call.id} of {rfc3339(call.started_at)}: " if call else ""
+            yield path, which + (str(error) if isinstance(error, Refused) else repr(error))
         else:
             path.unlink(missing_ok=True)
             yield path, None

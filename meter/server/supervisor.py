@@ -4,6 +4,7 @@ import contextlib
 import gc
 import ipaddress
 import logging
+import math
 import os
 import resource
 import signal
@@ -21,7 +22,8 @@ from meter.errors import BadInput, MeterError
 from meter.ledger.bookkeeper import Bookkeeper
 from meter.ledger.books import Books
 from meter.ledger.database import Unavailable
-from meter.server.children import STOP_SIGNALS, Child, Orders
+from meter.ledger.follower import backlog
+from meter.server.children import HURRY_SECONDS, STOP_SIGNALS, Child, Orders
 from meter.tap.settings import TapSettings
 from meter.tap.upstream import Upstream
 from meter.tap.worker import Worker
@@ -97,8 +99,9 @@ class _Supervisor:
             time.sleep(0.1)
             self._keep_running([*self._taps, *self._helpers])
         self._drain()
-        for helper in self._helpers:
-            helper.end()
+        admin, bookkeeper = self._helpers
+        admin.end()
+        self._finish_booking(bookkeeper)
 
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
@@ -132,6 +135,22 @@ class _Supervisor:
             tap.hurry()
         for tap in self._taps:
             tap.end()
+
+    def _finish_booking(self, bookkeeper: Child) -> None:
+        """Wait for as long as the ledger is gaining on the journal."""
+        journal, least, deadline = self._books.folder.journal, math.inf, math.inf
+        bookkeeper.stop()
+        with contextlib.suppress(OSError):
+            while (
+                self._signals < 2 and time.monotonic() < deadline and bookkeeper.exit_code() is None and bookkeeper.pid
+            ):
+                if (size := backlog(journal).size) < least:
+                    least, deadline = size, time.monotonic() + HURRY_SECONDS
+                time.sleep(0.02)
+        bookkeeper.end()
+        with contextlib.suppress(OSError):
+            if backlog(journal).size:
+                log.warning("some calls are not booked; keep %s for the next start or command", self._books.folder.path)
 
     def _run_tap(self, number: int, orders: Orders) -> None:
         self._admin_port.close()
