@@ -1,4 +1,5 @@
 import json
+import re
 
 import anthropic
 import openai
@@ -240,3 +241,53 @@ def test_any_field_may_hold_any_value(data):
     lines[number] = b"data: " + json.dumps(fields).encode()
     told = inspect(b"\n".join(lines))
     assert ("Problems" if told.exit_code else "Nothing is wrong") in told.stdout
+
+
+CHAT_ENDING = chunk("stop") + chunk(usage=CHAT_USAGE) + DONE
+
+
+def test_a_chats_signed_thinking_is_kept_for_the_next_turn():
+    pieces = [{"text": "H"}, {"text": "m."}, {"signature": "SIG"}, {"text": "Next"}]
+    stream = b"".join(chunk(reasoning_details=[{"type": "reasoning.text", "index": 0, **piece}]) for piece in pieces)
+    thoughts = assembled(stream + CHAT_ENDING)["choices"][0]["message"]["reasoning_details"]
+    assert [(thought["text"], thought.get("signature")) for thought in thoughts] == [("Hm.", "SIG"), ("Next", None)]
+
+
+def test_tool_calls_with_no_index_are_told_apart_by_id():
+    pieces = [("a", '{"x":'), (None, "1}"), ("b", '{"y":1}')]
+    stream = b"".join(chunk(tool_calls=[{"id": id, "function": {"arguments": text}}]) for id, text in pieces)
+    calls = assembled(stream + CHAT_ENDING)["choices"][0]["message"]["tool_calls"]
+    assert [(call["id"], call["function"]["arguments"]) for call in calls] == [("a", '{"x":1}'), ("b", '{"y":1}')]
+
+
+@pytest.mark.parametrize(
+    ("saved", "problem"),
+    [
+        (b'data: {"error": {"message": "Overloaded", "code": 529}}\n\n' + DONE, "overloaded_error: Overloaded"),
+        (CHAT_OPENING + chunk("error") + chunk(usage=CHAT_USAGE) + DONE, "api_error"),
+        (CHAT_OPENING + chunk("stop") + chunk(usage={"prompt_tokens": "many"}) + DONE, "no usage that can be read"),
+        (re.sub(rb"event: message_delta\n.*\n\n", b"", WHOLE), "final count never came"),
+        (CHAT.replace(b"data: {", b"event: message\ndata: {"), None),
+        (chunk(content="\ud83d") + CHAT_ENDING, None),
+    ],
+    ids=range(6),
+)
+def test_the_verdict_is_the_taps(saved, problem):
+    problems = list(explain(saved)[1].problems)
+    assert [problem in found for found in problems] == [True] if problem else not problems
+
+
+def test_json_holds_no_raw_control_character():
+    printed = inspect(chunk(content="\x9b2J\u202e") + CHAT_ENDING, "--format=json").stdout
+    assert printed.isascii() and json.loads(printed)["choices"][0]["message"]["content"] == "\x9b2J\u202e"
+
+
+def test_a_terminal_without_unicode_gets_a_table_all_the_same():
+    assert "total" in CliRunner(charset="latin-1").invoke(main, ["inspect", "-"], CHAT, catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize("format", ["table", "json"])
+def test_nesting_that_the_decoder_takes_gives_no_traceback(format):
+    deep = chunk(usage={"prompt_tokens": "HERE"}, content="x").replace(b'"HERE"', b"[" * 5000 + b"]" * 5000)
+    told = inspect(deep + CHAT, f"--format={format}")
+    assert told.exit_code == 1 and "event 1 is the first that cannot be read" in told.output

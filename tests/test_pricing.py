@@ -176,6 +176,8 @@ def test_a_file_adds_models_and_negotiated_rates(tmp_path):
     [
         ('\n[[price]]\nmodels = ["a"]\ninput = 1\noutptu = 2', "line 2: unknown field `outptu`; did you mean `output`"),
         ('[[price]]\nmodels = ["a"]\ninput = 1', "line 1: a is not in the table"),
+        ('[[price]]\nmodels = ["claude-sonnet-4.6"]\ninput = 6\noutput = 30', "a spelling of claude-sonnet-4-6;"),
+        ('[[price]]\nmodels = ["anthropic/claude-sonnet-4.6"]\nfactor = 2', "a spelling of claude-sonnet-4-6;"),
         ('[[price]]\nmodels = ["a"]\ninput = -1', "`input` must be from 0"),
         ('[[price]]\nmodels = ["a"]\ninput = nan', "`input` must be from 0"),
         ('[[price]]\nmodels = ["a"]\ninput = "3,75"', "`input` must be a plain number"),

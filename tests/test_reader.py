@@ -295,6 +295,35 @@ def test_chat_takes_cache_writes_out_of_the_prompt_when_only_their_split_is_give
     assert tokens(read(chunk({}, "stop", usage=usage), dialect=ChatReader)) == Tokens(100, 0, 0, 900, 1)
 
 
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        (
+            {"prompt_tokens_details": {"cache_creation_token_details": {"ephemeral_1h_input_tokens": 900}}},
+            (100, 0, 0, 900),
+        ),
+        ({"cache_read_input_tokens": 20_000}, (1000, 20_000, 0, 0)),
+        ({"cache_read_input_tokens": 900, "cache_creation_input_tokens": 5000}, (100, 900, 5000, 0)),
+    ],
+)
+def test_chat_reads_the_cache_as_other_relays_report_it(counts, expected):
+    usage = {"prompt_tokens": 1000, "completion_tokens": 1, **counts}
+    assert tokens(read(chunk({}, "stop", usage=usage), dialect=ChatReader))[:4] == expected
+
+
+@pytest.mark.parametrize("content", ["x" * 400, [{"type": "text", "text": "x" * 400}]])
+@pytest.mark.parametrize("nothing", ["", {}, None])
+def test_chat_with_an_empty_error_is_not_free(content, nothing):
+    reader = read(chunk({"content": content}, "stop", error=nothing), dialect=ChatReader)
+    assert reader.error_type is None and tokens(reader).output == 100
+
+
+def test_a_running_count_is_not_final_until_the_chat_has_finished():
+    counted = chunk({"content": "Hi"}, usage={"prompt_tokens": 9, "completion_tokens": 1})
+    assert read(counted, dialect=ChatReader).usage().is_estimated
+    assert not read(counted, chunk({}, "stop"), dialect=ChatReader).usage().is_estimated
+
+
 def test_chat_keeps_its_model_and_takes_a_bare_error_finish_for_an_error():
     reader = read(chunk({"content": "Hi"}, id=None), chunk({}, "error", id=None, model=None), dialect=ChatReader)
     assert (reader.model, reader.error_type) == ("gpt-x", "api_error")

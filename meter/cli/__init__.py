@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+import io
+import sys
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -71,3 +73,5 @@ class _Meter(click.Group):
 @click.version_option(__version__, message="meter %(version)s")
 def main() -> None:
     """Relay calls to Anthropic's API untouched, and put each one on the books."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")

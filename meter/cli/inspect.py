@@ -46,7 +46,8 @@ def inspect(file: BinaryIO, format: str, prices_file: Path | None) -> None:
         _print_cost(account, prices)
         _heading("Problems" if account.problems else "Nothing is wrong with this reply.")
     elif account.message:
-        write([output.json_object(account.message)])
+        text = output.json_object(account.message).decode()
+        write([_CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", text).encode()])
     for what, cause in account.problems.items():
         click.echo(f"- {plain(what)}\n  Likely cause: {cause}.", err=format == "json")
     if account.problems:

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from meter.wire.reader import UNREADABLE, Reader
+from meter.wire.reader import UNREADABLE, Reader, decode_leniently, depth_of
+from meter.wire.usage import work_of
 
 Json = dict[str, Any]
+
+MAX_DEPTH = 200
 
 _ERROR_CAUSES = {
     "overloaded_error": "the API was too busy; try again after a pause",
@@ -57,6 +60,17 @@ class Account(ABC):
                 what = f"event {len(self.events)} is the first that cannot be read ({error})"
                 self.problems[what] = "it was cut off, or its line was wrapped or edited"
 
+    def check_as_booked(self) -> None:
+        """A reply that the tap would not book as complete and reported is never called sound."""
+        if self.problems:
+            return
+        if self.reader.error_type:
+            self._note_error("it gave no message")
+        elif not ((usage := self.reader.usage()) and usage.reported and work_of(usage, None, None)):
+            self.problems["the reply has no usage that can be read"] = "a relay left its counts out, or changed them"
+        elif usage.is_estimated:
+            self.problems["the final count never came"] = "a relay dropped the event that carries it"
+
     @abstractmethod
     def take_whole(self, body: Json) -> None: ...
 
@@ -88,7 +102,7 @@ class Account(ABC):
 
     def _tool_input(self, place: str, text: str) -> Json | None:
         try:
-            return msgspec.json.decode(text, type=Json)
+            return decode(text.encode(), Json)
         except UNREADABLE:
             cut = self.reader.stop_reason in ("max_tokens", "length")
             self.problems[f"the tool input of {place} does not parse as a JSON object"] = (
@@ -97,6 +111,13 @@ class Account(ABC):
                 else "a piece is missing, or the model wrote bad JSON; do not run the tool"
             )
             return None
+
+
+def decode[T](text: bytes, shape: type[T]) -> T:
+    value = decode_leniently(msgspec.json.decode, text)
+    if depth_of(value) > MAX_DEPTH:  # Indenting it would take memory by the square.
+        raise RecursionError("it is nested too deeply")
+    return msgspec.convert(value, shape)
 
 
 def as_text(value: object) -> str:

@@ -7,9 +7,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from meter.inspect.account import Account, Block, Json, as_text
+from meter.inspect.account import Account, Block, Json, as_text, decode
 
 _TEXTS = ("reasoning", "reasoning_content", "content", "refusal")
+# Where relays keep signed thinking, which must go back in the next turn.
+_THOUGHTS = ("reasoning_details", "thinking_blocks")
 
 
 class _Function(Struct):
@@ -20,7 +22,7 @@ class _Function(Struct):
 class _ToolCall(Struct):
     index: int | None = None
     id: str | None = None
-    function: _Function = msgspec.field(default_factory=_Function)
+    function: _Function | None = None
 
 
 class _Choice(Struct):
@@ -42,16 +44,43 @@ class _Tool:
 class _Draft:
     texts: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     tools: defaultdict[int, _Tool] = field(default_factory=lambda: defaultdict(_Tool))
+    thoughts: defaultdict[str, list[list[Json]]] = field(default_factory=lambda: defaultdict(list))
     finish_reason: str | None = None
+
+    def add_tool_piece(self, call: _ToolCall) -> None:
+        index, function = call.index, call.function or _Function()
+        if index is None:  # Then only a new id begins a new call.
+            last = max(self.tools, default=-1)
+            index = last + (last < 0 or call.id not in (None, "", self.tools[last].id))
+        tool = self.tools[index]
+        tool.id, tool.name = tool.id or call.id, tool.name or function.name
+        tool.pieces.append(function.arguments or "")
+
+    def add_thought_piece(self, name: str, piece: Json) -> None:
+        runs = self.thoughts[name]
+        last = runs[-1][-1] if runs else None
+        is_open = last is not None and not (last.get("signature") or last.get("data"))
+        if last and is_open and all(last.get(field) == piece.get(field) for field in ("type", "index")):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
 
     def message(self) -> Json:
         said: Json = {"role": "assistant", "content": None} | {name: "".join(text) for name, text in self.texts.items()}
+        said |= {name: list(map(_joined, runs)) for name, runs in self.thoughts.items()}
         if self.tools:
             said["tool_calls"] = [
                 {"id": tool.id, "type": "function", "function": {"name": tool.name, "arguments": "".join(tool.pieces)}}
                 for _, tool in sorted(self.tools.items())
             ]
         return said
+
+
+def _joined(pieces: list[Json]) -> Json:
+    whole = {name: value for piece in pieces for name, value in piece.items() if value is not None}
+    for name in whole.keys() & {"text", "thinking", "summary"}:
+        whole[name] = "".join(as_text(piece.get(name) or "") for piece in pieces)
+    return whole
 
 
 class ChatAccount(Account):
@@ -84,7 +113,7 @@ class ChatAccount(Account):
         if data.strip() == b"[DONE]":
             self.events[-1] = "[DONE]"
         else:
-            self.events[-1] = "chunk: " + (", ".join(self._take_chunk(msgspec.json.decode(data, type=Json))) or "empty")
+            self.events[-1] = "chunk: " + (", ".join(self._take_chunk(decode(data, Json))) or "empty")
 
     def _take_chunk(self, chunk: Json) -> list[str]:
         """Returns the names of what it carried."""
@@ -101,12 +130,16 @@ class ChatAccount(Account):
         draft, said = self._drafts[choice.index], choice.delta or choice.message or {}
         for name in filter(said.get, _TEXTS):
             draft.texts[name].append(as_text(said[name]))
-        for position, call in enumerate(msgspec.convert(said.get("tool_calls") or [], list[_ToolCall])):
-            tool = draft.tools[position if call.index is None else call.index]
-            tool.id, tool.name = tool.id or call.id, tool.name or call.function.name
-            tool.pieces.append(call.function.arguments or "")
+        for name in _THOUGHTS:
+            for piece in msgspec.convert(said.get(name) or [], list[Json]):
+                draft.add_thought_piece(name, piece)
+        for call in msgspec.convert(said.get("tool_calls") or [], list[_ToolCall]):
+            draft.add_tool_piece(call)
         draft.finish_reason = choice.finish_reason or draft.finish_reason
-        return [*filter(said.get, ("role", *_TEXTS, "tool_calls")), *["finish_reason"] * bool(choice.finish_reason)]
+        return [
+            *filter(said.get, ("role", *_TEXTS, *_THOUGHTS, "tool_calls")),
+            *["finish_reason"] * bool(choice.finish_reason),
+        ]
 
     def _assemble(self) -> None:
         choices = []

@@ -9,7 +9,7 @@ import jiter
 import msgspec
 from msgspec import Struct
 
-from meter.inspect.account import Account, Block, Json, as_text
+from meter.inspect.account import Account, Block, Json, as_text, decode
 
 # A kind of delta: the field that carries its piece, and how the types of the blocks that it fits end.
 _PIECES = {
@@ -48,7 +48,7 @@ class MessagesAccount(Account):
         self._unparsed: dict[int, str] = {}
 
     def take_whole(self, body: Json) -> None:
-        if body.get("error") is not None:
+        if body.get("error"):
             self._note_error(body["error"])
         else:
             self._start(body)
@@ -73,7 +73,7 @@ class MessagesAccount(Account):
                 "a relay ends this stream as OpenAI's dialect does; Anthropic's ends with message_stop"
             )
             return
-        event = msgspec.json.decode(data, type=_Event)
+        event = decode(data, _Event)
         self.events[-1] = kind = event.type or name
         if not name:
             self.problems["some events have no `event:` line, and the official SDK skips those"] = (

@@ -4,10 +4,8 @@ import codecs
 import json
 import re
 
-import msgspec
-
 from meter.errors import MeterError
-from meter.inspect.account import Account, Json
+from meter.inspect.account import Account, Json, decode
 from meter.inspect.chat import ChatAccount
 from meter.inspect.messages import MessagesAccount
 from meter.wire.chat import ChatReader
@@ -20,7 +18,7 @@ MAX_FILE_BYTES = MAX_JSON_BYTES
 _HEAD = re.compile(rb"(HTTP/[\d.]+ \d{3}.*)((?:\n.+)*+)\n*")
 _REQUEST_ID = re.compile(rb"^(?:x-)?request-id: *(.*)", re.MULTILINE | re.IGNORECASE)
 _STRAY_LINE = re.compile(rb"^(?!(?:event|data|id|retry)?(?::|$)).{1,40}", re.MULTILINE)
-_CHAT = re.compile(rb'(?<!\\)"choices" *:')
+_CHAT = re.compile(rb'(?<!\\)"choices" *:|^\{ *"error" *:')
 
 
 def explain(saved: bytes) -> tuple[dict[str, str], Account]:
@@ -43,15 +41,17 @@ def explain(saved: bytes) -> tuple[dict[str, str], Account]:
             head["request_id"] = request_id[1].decode()
     body = plain[at:]
     try:
-        return head, _of_json(body) if body.startswith(b"{") else _of_stream(body)
+        account = _of_json(body) if body.startswith(b"{") else _of_stream(body)
     except UNREADABLE as error:
         status = f" ({head['status']})" if head else ""
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise MeterError(f"the file{status} is not a reply that meter can read: {cause}") from None
+    account.check_as_booked()
+    return head, account
 
 
 def _of_json(body: bytes) -> Account:
-    whole = msgspec.json.decode(body, type=Json)
+    whole = decode(body, Json)
     if whole.keys().isdisjoint({"choices", "content", "error"}):
         raise ValueError("it is JSON, but not a message, a chat completion or an error")
     account = _new_account("choices" in whole, stream=False)
@@ -67,7 +67,8 @@ def _of_stream(body: bytes) -> Account:
     if not events:
         raise ValueError("it holds neither `data:` lines nor a JSON object" if body else "it has no body")
     # Anthropic's events are named; a relay's first chunks may be empty, or only a greeting.
-    account = _new_account(any(not name and _CHAT.search(data) for name, data in events[:5]), stream=True)
+    chat = any(name in (b"", b"message") and _CHAT.search(data) for name, data in events[:5])
+    account = _new_account(chat, stream=True)
     for name, data in events:
         account.take_event(name.decode(), data)
     if framer.skipped:

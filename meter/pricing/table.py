@@ -1,5 +1,6 @@
 """The price table: which terms hold for a model on a day."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -7,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from meter.errors import MeterError
-from meter.pricing.names import spellings
+from meter.pricing.names import respellings, spellings
 from meter.pricing.price_file import Entry, PriceFile, read_price_file
 
 
@@ -41,7 +42,10 @@ class PriceTable:
 
     def _name_of(self, model: str | None) -> str | None:
         """The table's one name for a model, or None if the table lacks it."""
-        for name in spellings(model) if model else ():
+        return self._first_known(spellings(model)) if model else None
+
+    def _first_known(self, names: Iterable[str]) -> str | None:
+        for name in names:
             if (name := self.aliases.get(name, name)) in self._entries:
                 return name
         return None
@@ -65,7 +69,7 @@ class PriceTable:
             for model in entry.models:
                 self._add_entry(self.aliases.get(model, model), entry)
         for alias, model in file.aliases.items():
-            self.aliases[alias] = self.aliases.get(model, model)
+            self.aliases[alias] = self._first_known(respellings(model)) or model
             if self.aliases[alias] not in self._entries:
                 raise MeterError(f"{file.path}, [aliases]: {alias} points to {model}, which has no price")
 
@@ -75,6 +79,9 @@ class PriceTable:
                 entries.append(entry)
         elif model in self._entries:
             self._entries[model].append(entry)
+        elif known := self._first_known(respellings(model)):
+            # As a model of its own, it would miss the other spellings and lack the cache's rates.
+            raise MeterError(f"{entry.place}: {model} is a spelling of {known}; write that, which covers them all")
         elif {"input", "output"} <= entry.terms.keys():
             self._entries[model] = [*self._for_all, entry]
         else:

@@ -45,6 +45,8 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 def _size(text: object) -> int:
+    if isinstance(text, list):
+        return sum(_size(part.get("text")) for part in text if isinstance(part, dict))
     return len(text.encode()) if isinstance(text, str) else 0
 
 
@@ -57,7 +59,10 @@ class ChatReader(Reader):
 
     def usage(self) -> Usage | None:
         if self.reported and self.reported.get("prompt_tokens"):
-            return Usage(self.reported, estimated_output=self._estimated_output(), chat=True)
+            estimate = self._estimated_output()
+            if estimate is None and not (self.stop_reason or self.ended):
+                estimate = self._output_counted  # Some relays count in every chunk.
+            return Usage(self.reported, estimated_output=estimate, chat=True)
         if not self.started:
             return None
         # Some relays send zeros where they have no count, and no prompt is empty.
@@ -76,7 +81,7 @@ class ChatReader(Reader):
         self._read_chunk(decode_leniently(_decode_chunk, data))
 
     def _read_chunk(self, chunk: _Chunk) -> None:
-        if chunk.error is not None:
+        if chunk.error:
             self._read_error(chunk.error)
         elif chunk.choices and not self.started:
             self.started = self.news = True
@@ -87,7 +92,7 @@ class ChatReader(Reader):
                 self._read_said(said)
             if choice.finish_reason:
                 self.stop_reason = storable(choice.finish_reason)
-            if choice.error is not None or (choice.finish_reason == "error" and not self.error_type):
+            if choice.error or (choice.finish_reason == "error" and not self.error_type):
                 self._read_error(choice.error)
         if output := self._merge_usage(chunk.usage).get("completion_tokens") if chunk.usage else None:
             self._count_output(output)

@@ -100,7 +100,7 @@ class MessagesReader(Reader):
 
     def _read_whole(self, body: bytearray) -> None:
         message = decode_leniently(_decode_message, body)
-        if message.error is not None:
+        if message.error:
             self._read_error(message.error)
             return
         self._read_message(message)

@@ -133,7 +133,7 @@ class Reader(ABC):
             raise Unreadable("the usage object is too large")
         if not (raw and (fields := _decode_usage(text := bytes(raw)))):
             return {}
-        if text.count(b"[") + text.count(b"{") > 32 and _depth(fields) > 16:
+        if text.count(b"[") + text.count(b"{") > 32 and depth_of(fields) > 16:
             raise Unreadable("the usage object is nested too deeply")
         if self.reported is not None:
             fields = {name: value for name, value in fields.items() if value is not None}
@@ -157,6 +157,6 @@ class Reader(ABC):
         return self._output_counted + estimate_tokens(self.model, self._content_bytes, self._tool_calls)
 
 
-def _depth(value: object) -> int:
+def depth_of(value: object) -> int:
     children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if children is None else 1 + max(map(_depth, children), default=0)
+    return 0 if children is None else 1 + max(map(depth_of, children), default=0)

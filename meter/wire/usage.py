@@ -72,6 +72,7 @@ class _CacheSplit(Struct, gc=False):
 class _PromptDetails(Struct, gc=False):
     cached_tokens: _Count | None = None
     cache_write_tokens: _Count | None = None
+    cache_creation_token_details: _CacheSplit | None = None
 
 
 class _ServerTools(Struct, gc=False):
@@ -161,17 +162,19 @@ def _mark_declined(attempts: list[Attempt], categories: tuple[str | None, ...]) 
 def _tokens(counts: _Counts, usage: Usage) -> Tokens:
     uncached, output = counts.input_tokens, counts.output_tokens
     read, written, for_hour = counts.cache_read_input_tokens or 0, counts.cache_creation_input_tokens, 0
-    if split := counts.cache_creation:
+    details = counts.prompt_tokens_details
+    if split := counts.cache_creation or (details and details.cache_creation_token_details):
         # A stream gives the split only at its start; what is written later is of the 5-minute kind.
         for_hour = split.ephemeral_1h_input_tokens or 0
         if written is None:
             written = for_hour + (split.ephemeral_5m_input_tokens or 0)
     written = written or 0
     if counts.prompt_tokens is not None and (usage.chat or uncached is None):
-        # The OpenAI dialect counts cached tokens inside the prompt.
-        if details := counts.prompt_tokens_details:
+        if details:
             read, written = details.cached_tokens or read, details.cache_write_tokens or written
-        uncached, output = max(0, counts.prompt_tokens - read - written), counts.completion_tokens
+        # The OpenAI dialect counts cached tokens inside the prompt. Where they do not fit, a relay has left some out.
+        inside = next(cached for cached in (read + written, read, 0) if cached <= counts.prompt_tokens)
+        uncached, output = counts.prompt_tokens - inside, counts.completion_tokens
     if uncached is None:
         uncached = usage.estimated_input
     if usage.estimated_output is not None:
