@@ -24,6 +24,7 @@ _ROUTES = (
     "/calls",
     "/calls?key=key-007",
     "/calls?customer=customer-00&outcome=error",
+    "/calls?outcome=error,truncated",
     "/calls?outcome=interrupted",
     "/calls?model=claude-opus-4-1",
     "/calls?tag=feature=feature-3",
