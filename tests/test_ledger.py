@@ -177,3 +177,14 @@ def test_a_deep_page_takes_sqlite_no_more_steps_than_the_first(tmp_path):
         taken.append(len(steps))
     books.ledger.close()
     assert 0 < taken[1] < 2 * taken[0]
+
+
+def test_pages_of_several_outcomes_come_newest_first_with_none_missed(books, database):
+    outcomes = ("error", "complete", "truncated", "error")
+    calls = [closed_call(at("2026-03-02") + n // 3, outcome=outcomes[n % 4]) for n in range(20)]
+    put(books, *calls)
+    selection, listed, cursor = Selection.parse(books.prices, outcome="error,truncated,error"), [], None
+    while cursor or not listed:
+        page = listing.page(books.ledger, selection, 4, cursor)
+        listed, cursor = listed + [(row.started_at, row.id) for row in page.rows], page.next_cursor
+    assert listed == sorted(((call.started_at, call.id) for call in calls if call.outcome != "complete"), reverse=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -69,10 +69,12 @@ def page(ledger: Ledger, selection: Selection, limit: int, cursor: str | None = 
             # No index has the model, so a retired or mistyped one would be sought in every row.
             first, end = days_of_models(connection, models)
             since, until = max(since, first), min(until, end)
-        where += [*in_piece(calls, ROWS, since, until), *selection.resolved(connection).on_rows(connection)]
-        query = calls.select().where(*where).order_by(time.desc(), calls.c.id.desc()).limit(limit + 1)
-        rows = list(map(Row._make, connection.execute(query).all()))
+        newest = calls.select().where(*where, *in_piece(calls, ROWS, since, until))
+        newest = newest.order_by(time.desc(), calls.c.id.desc()).limit(limit + 1)
+        queries = (newest.where(*part.on_rows(connection)) for part in _by_outcome(selection.resolved(connection)))
+        rows = [Row._make(row) for query in queries for row in connection.execute(query).all()]
         names, cut = key_names(connection), pruned_before(connection)
+    rows.sort(key=attrgetter("started_at", "id"), reverse=True)
     next_cursor = f"{rows[limit - 1].started_at}_{rows[limit - 1].id}" if len(rows) > limit else None
     notice = f"calls before {day_of(cut)} were pruned, and are not listed" if (selection.since or 0) < cut else None
     return Page(rows[:limit], names, next_cursor, notice)
@@ -136,6 +138,12 @@ def call_json(row: Row, names: dict[str, str]) -> dict[str, Any]:
 def line_json(line: Line) -> dict[str, Any]:
     rate, cost = (None, None) if line.rate is None else (rate_usd(line.kind, line.rate), usd(line.rate * line.quantity))
     return dict(zip(LINE_FIELDS, (line.model or None, line.kind, line.quantity, rate, cost, line.basis), strict=True))
+
+
+def _by_outcome(selection: Selection) -> list[Selection]:
+    """Asked for several outcomes at once, SQLite sorts all their calls to find the newest."""
+    outcomes = set(selection.filters.get("outcome", ()))
+    return [replace(selection, filters={**selection.filters, "outcome": [one]}) for one in outcomes] or [selection]
 
 
 def _usd(pico: int | None) -> str | None:
