@@ -158,8 +158,7 @@ def main(argv):
         authority.cert_pem.write_to_path(f"{folder}/ca.pem")
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(f"{folder}/api.pem")
         trust = dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), f"{folder}/ca.pem")
-        env = {name: os.environ[name] for name in ("PATH", "OPENSSL_CONF") if name in os.environ}
-        env |= {"HOME": folder, **trust}
+        env = {"PATH": os.environ["PATH"], "HOME": folder, **trust}
         upstream = [sys.executable, f"{ROOT}/benchmarks/upstream.py", str(port), f"{folder}/api.pem"]
         with proxies.running([*upstream, *filter(None, [args.recordings])], port, RIG_CORE, env):
             for workload in args.workloads * args.runs:
