@@ -8,8 +8,8 @@ import msgspec
 import sqlalchemy as sa
 
 from meter.ledger.books import Books
-from meter.ledger.database import Unavailable, read_meta
-from meter.ledger.schema import budgets, keys
+from meter.ledger.database import Unavailable
+from meter.ledger.schema import budgets, keys, meta
 
 POLL_SECONDS = 0.5
 
@@ -43,8 +43,7 @@ class Directory:
         with contextlib.suppress(OSError, ValueError):
             saved = msgspec.json.decode(books.folder.known_keys.read_bytes(), type=Snapshot)
             binding = books.folder.binding()
-            # A server that starts during an outage has not learnt its ledger's id.
-            if binding and (binding.ledger == saved.ledger if binding.ledger else binding.database == saved.database):
+            if binding and binding.names(saved.database, saved.ledger):
                 self.known = saved
 
     def start(self, stop: threading.Event) -> None:
@@ -70,7 +69,8 @@ class Directory:
 
     def _refresh(self) -> None:
         with self._books.ledger.reading() as connection:
-            whose = (self._books.database, read_meta(connection, "ledger_id"), read_meta(connection, "access_version"))
+            facts = dict(connection.execute(sa.select(meta.c.name, meta.c.value)).all())
+            whose = (self._books.database, facts["ledger_id"], facts["access_version"])
             if whose == (self.known.database, self.known.ledger, self.known.version):
                 return
             named = connection.execute(keys.select().where(keys.c.name.is_not(None)))

@@ -115,7 +115,8 @@ class Account(ABC):
 
 def decode[T](text: bytes, shape: type[T]) -> T:
     value = decode_leniently(msgspec.json.decode, text)
-    if depth_of(value) > MAX_DEPTH:  # Indenting it would take memory by the square.
+    # Indenting deep JSON takes memory by the square. Most events are too short to be deep.
+    if len(text) > 2 * MAX_DEPTH and depth_of(value) > MAX_DEPTH:
         raise RecursionError("it is nested too deeply")
     return msgspec.convert(value, shape)
 

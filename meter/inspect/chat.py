@@ -46,21 +46,22 @@ class _Draft:
     tools: defaultdict[int, _Tool] = field(default_factory=lambda: defaultdict(_Tool))
     thoughts: defaultdict[str, list[list[Json]]] = field(default_factory=lambda: defaultdict(list))
     finish_reason: str | None = None
+    highest_tool: int = -1
 
     def add_tool_piece(self, call: _ToolCall) -> None:
         index, function = call.index, call.function or _Function()
         if index is None:  # Then only a new id begins a new call.
-            last = max(self.tools, default=-1)
-            index = last + (last < 0 or call.id not in (None, "", self.tools[last].id))
+            last = self.tools.get(self.highest_tool)
+            goes_on = last is not None and call.id in (None, "", last.id)
+            index = self.highest_tool if goes_on else self.highest_tool + 1
+        self.highest_tool = max(self.highest_tool, index)
         tool = self.tools[index]
         tool.id, tool.name = tool.id or call.id, tool.name or function.name
         tool.pieces.append(function.arguments or "")
 
     def add_thought_piece(self, name: str, piece: Json) -> None:
         runs = self.thoughts[name]
-        last = runs[-1][-1] if runs else None
-        is_open = last is not None and not (last.get("signature") or last.get("data"))
-        if last and is_open and all(last.get(field) == piece.get(field) for field in ("type", "index")):
+        if runs and _continues(runs[-1][-1], piece):
             runs[-1].append(piece)
         else:
             runs.append([piece])
@@ -74,6 +75,12 @@ class _Draft:
                 for _, tool in sorted(self.tools.items())
             ]
         return said
+
+
+def _continues(last: Json, piece: Json) -> bool:
+    """A signature, or redacted data, ends a thought."""
+    is_open = bool(last) and not (last.get("signature") or last.get("data"))
+    return is_open and all(last.get(name) == piece.get(name) for name in ("type", "index"))
 
 
 def _joined(pieces: list[Json]) -> Json:

@@ -27,6 +27,10 @@ class Binding(msgspec.Struct):
     """The ledger's id, once it has been reached."""
     prices: str | None = None
 
+    def names(self, database: str | None, ledger: str | None) -> bool:
+        """By id where both sides know it, and else by address."""
+        return self.ledger == ledger if self.ledger and ledger else self.database == database
+
 
 class WrongLedger(MeterError):
     pass
@@ -63,12 +67,10 @@ class DataFolder:
         """Name the ledger that a starting server writes to. `ledger` is None if it cannot be reached yet."""
         before = self.binding()
         if before and holds_unbooked_calls(self.journal):
-            if not before.ledger:
-                # An address that never answered may have been mistyped, so it can be corrected, but not dropped.
-                if database is None:
-                    self._require(before, database, ledger)
-            elif ledger is not None or database != before.database:
-                self._require(before, database, ledger)
+            # An address that never answered may have been mistyped, so it can be corrected, but not dropped.
+            corrected = before.ledger is None and database is not None
+            if not (corrected or before.names(database, ledger)):
+                raise self._wrong_ledger(before, database)
             ledger = ledger or before.ledger
         binding = Binding(database=database, ledger=ledger, prices=str(prices.absolute()) if prices else None)
         if binding != before:
@@ -77,9 +79,9 @@ class DataFolder:
     def claim(self, database: str | None, ledger: str, may_have_moved: bool = False) -> None:
         """Make sure that the journal drains into no ledger but its own. A copy of that has its id, elsewhere."""
         if binding := self.binding():
-            if binding.database != database and not may_have_moved:
+            in_place = may_have_moved or binding.database == database
+            if not (in_place and binding.names(database, ledger)):
                 raise self._wrong_ledger(binding, database)
-            self._require(binding, database, ledger)
             if binding.ledger is None:
                 binding.ledger = ledger
                 self.replace(self._binding, msgspec.json.encode(binding))
@@ -118,10 +120,6 @@ class DataFolder:
             draft.rename(path)
         finally:
             draft.unlink(missing_ok=True)
-
-    def _require(self, binding: Binding, database: str | None, ledger: str | None) -> None:
-        if binding.ledger != ledger if binding.ledger else binding.database != database:
-            raise self._wrong_ledger(binding, database)
 
     def _wrong_ledger(self, binding: Binding, database: str | None) -> WrongLedger:
         return WrongLedger(

@@ -66,10 +66,14 @@ class Child:
     def end(self) -> None:
         self.hurry()
         deadline = time.monotonic() + HURRY_SECONDS + 1
-        while self.exit_code() is None and self.pid:
+        while (pid := self.pid) and self.is_running():
             if time.monotonic() > deadline:
-                os.kill(self.pid, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
             time.sleep(0.01)
+
+    def is_running(self) -> bool:
+        """For stopping: it discards the exit code."""
+        return self.exit_code() is None and self.pid is not None
 
     def exit_code(self) -> int | None:
         """Given once, when the process has ended."""

@@ -127,7 +127,7 @@ class _Supervisor:
             log.warning("waiting for open calls (%d); signal again to end them now", open_calls)
         deadline = time.monotonic() + self._settings.tap.drain_delay + self._settings.tap.drain_timeout + 2
         while self._signals < 2 and time.monotonic() < deadline:
-            if not [tap for tap in self._taps if tap.exit_code() is None and tap.pid]:
+            if not [tap for tap in self._taps if tap.is_running()]:
                 break
             self._keep_running(self._helpers)
             time.sleep(0.02)
@@ -141,9 +141,7 @@ class _Supervisor:
         journal, least, deadline = self._books.folder.journal, math.inf, math.inf
         bookkeeper.stop()
         with contextlib.suppress(OSError):
-            while (
-                self._signals < 2 and time.monotonic() < deadline and bookkeeper.exit_code() is None and bookkeeper.pid
-            ):
+            while self._signals < 2 and time.monotonic() < deadline and bookkeeper.is_running():
                 if (size := backlog(journal).size) < least:
                     least, deadline = size, time.monotonic() + HURRY_SECONDS
                 time.sleep(0.02)
