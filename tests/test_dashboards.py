@@ -19,6 +19,12 @@ from tests.support.monitoring import boards, targets
 
 each_board = pytest.mark.parametrize("board", boards().values(), ids=boards())
 VIEWS = ("usage_by_hour", "usage_by_day", "charges_by_day", "call_details")
+# The one place where a counter may stand bare: the allowance that `promql.total` makes before an increase.
+NEW_SERIES = re.compile(
+    r"\(\((meter_\w+\{[^}]*\}) unless \1 offset (\S+)\) and on \(job, instance\) "
+    r'meter_start_time_seconds\{job=~"\$job", instance=~"\$instance"\} offset \2\) '
+    r"unless \1 < (increase\(\1\[\2\]\)) or \3"
+)
 
 
 def test_the_committed_files_are_fresh():
@@ -65,12 +71,11 @@ def test_its_panels_tile_the_page_under_a_row_of_figures(board):
 
 def test_queries_filter_by_job_and_instance_and_take_rates_of_counters():
     for title, target in targets("expr"):
-        selectors = re.findall(r"(\w+\()?(meter_\w+)(\{.*?\})?(\[.*?\])?", target["expr"])
-        risen = {name for function, name, *_ in selectors if function in ("rate(", "increase(")}
+        selectors = re.findall(r"(\w+\()?(meter_\w+)(\{.*?\})?(\[.*?\])?", NEW_SERIES.sub(r" \3", target["expr"]))
         assert selectors, title
         for function, name, matchers, window in selectors:
             assert matchers.startswith('{job=~"$job", instance=~"$instance"'), title
-            assert (name in risen) == name.endswith(("_total", "_bucket")), title
+            assert (function in ("rate(", "increase(")) == name.endswith(("_total", "_bucket")), title
             assert function != "rate(" or window == "[$__rate_interval]", title
 
 
